@@ -1,0 +1,238 @@
+"""The ResNet family."""
+
+import dataclasses
+from typing import Any, ClassVar, Literal
+
+import flax.linen as nn
+
+from jaxres import layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """The conventions that all of a ResNet's blocks share.
+
+    Attributes:
+        preact: normalise and activate before each convolution (ResNet v2), not after it.
+        stride: where a stage halves the map. "v1": its first convolution. "v1.5": its first 3x3.
+            "end": the 3x3 of the previous stage's last block, as in TF-slim.
+        shortcut: what a block that changes shape adds its output to. "conv": a projection.
+            "pool_conv": an average pool, then a projection (ResNet-D). "pad": every second pixel,
+            with zero channels on both sides (CIFAR). "pool_pad": the same after an average pool.
+        shortcut_norm: whether a projection is normalised. It never is with `preact`.
+        groups: groups of the bottleneck's 3x3 (ResNeXt).
+        squeeze: the width of squeeze-and-excitation, as a share of the block's; 0 for none.
+        standardize: the epsilon of weight standardisation (Big Transfer); None for none.
+    """
+
+    preact: bool = False
+    stride: Literal["v1", "v1.5", "end"] = "v1.5"
+    shortcut: Literal["conv", "pool_conv", "pad", "pool_pad"] = "conv"
+    shortcut_norm: bool = True
+    groups: int = 1
+    squeeze: float = 0.0
+    norm: Literal["batch", "group"] = "batch"
+    epsilon: float = 1e-5
+    standardize: float | None = None
+    activation: str = "relu"
+    padding: Literal["symmetric", "same"] = "symmetric"
+
+    def conv(self, x: Any, name: str, width: int, kernel: int, stride: int = 1, **more: Any) -> Any:
+        """Applies a convolution."""
+        layer = layers.Conv(width, kernel, stride, self.padding, standardize=self.standardize, name=name, **more)
+        return layer(x)
+
+    def normalize(self, x: Any, name: str, train: bool) -> Any:
+        """Applies a normalisation."""
+        kind = layers.BatchNorm if self.norm == "batch" else layers.GroupNorm
+        return kind(epsilon=self.epsilon, name=name)(x, train=train)
+
+    def activate(self, x: Any, suffix: object, train: bool) -> Any:
+        """Applies a normalisation and the activation."""
+        return layers.Activation(self.activation, name=f"act{suffix}")(self.normalize(x, f"norm{suffix}", train))
+
+
+class SqueezeExcite(nn.Module):
+    """Gates each channel by a function of all channels' means."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        gate = layers.Dense(self.width, name="reduce")(layers.GlobalPool(name="pool")(x))
+        gate = layers.Dense(x.shape[-1], name="expand")(layers.Activation(name="act")(gate))
+        return layers.Multiply(name="multiply")(x, layers.Activation("sigmoid", name="gate")(gate))
+
+
+class _Block(nn.Module):
+    """A residual block with one convolution for each of `widths`.
+
+    Attributes:
+        dilate: keep the map's size and dilate what follows the stride instead.
+        dilation: the dilation in force at the block's input.
+        project: whether the shortcut changes the input as `style.shortcut` says.
+    """
+
+    widths: tuple[int, ...]
+    stride: int = 1
+    project: bool = False
+    dilation: int = 1
+    dilate: bool = False
+    style: Style = Style()
+
+    kernels: ClassVar[tuple[int, ...]]
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        style, stride, dilation = self.style, 1 if self.dilate else self.stride, self.dilation
+        strided = 1 if style.stride == "v1" else self.kernels.index(3) + 1
+        y = style.activate(x, 1, train) if style.preact else x
+        if self.project:
+            source = x if style.shortcut.endswith("pad") else y
+            x = Shortcut(self.widths[-1], self.stride, self.dilation, self.dilate, style, name="shortcut")(source, train)
+        elif stride > 1:
+            x = layers.Subsample(stride, name="subsample")(x)
+
+        for i, (width, kernel) in enumerate(zip(self.widths, self.kernels, strict=True), start=1):
+            groups = style.groups if (i, len(self.kernels)) == (2, 3) else 1
+            y = style.conv(y, f"conv{i}", width, kernel, stride if i == strided else 1, dilation=dilation, groups=groups)
+            if i == strided and self.dilate:
+                dilation *= self.stride
+            if i < len(self.kernels):
+                y = style.activate(y, i + style.preact, train)
+            elif not style.preact:
+                y = style.normalize(y, f"norm{i}", train)
+
+        if style.squeeze:
+            y = SqueezeExcite(max(8, round(y.shape[-1] * style.squeeze)), name="se")(y)
+        y = layers.Add(name="add")(y, x)
+        return y if style.preact else layers.Activation(style.activation, name="out")(y)
+
+
+class BasicBlock(_Block):
+    """Two 3x3 convolutions and a shortcut."""
+
+    kernels: ClassVar[tuple[int, ...]] = (3, 3)
+
+
+class Bottleneck(_Block):
+    """A 1x1, a 3x3 and a 1x1 convolution, and a shortcut."""
+
+    kernels: ClassVar[tuple[int, ...]] = (1, 3, 1)
+
+
+class Shortcut(nn.Module):
+    """Brings a block's input to the shape of its output."""
+
+    width: int
+    stride: int
+    dilation: int
+    dilate: bool
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        style, stride = self.style, 1 if self.dilate else self.stride
+        if style.shortcut.startswith("pool") and self.stride > 1:
+            # Where the stride became dilation, timm keeps the pool and counts its padding.
+            x = layers.AvgPool(self.stride, stride, "same", count_padding=self.dilate, name="pool")(x)
+            stride = 1
+        if style.shortcut.endswith("pad"):
+            x = layers.Subsample(stride, name="subsample")(x) if stride > 1 else x
+            extra = self.width - x.shape[-1]
+            return layers.Pad(channels=(extra // 2, extra - extra // 2), name="pad")(x)
+        x = style.conv(x, "conv", self.width, 1, stride, dilation=self.dilation)
+        return style.normalize(x, "norm", train) if style.shortcut_norm and not style.preact else x
+
+
+class Stem(nn.Module):
+    """The convolutions and the pool before the first stage; see `ResNet`."""
+
+    widths: tuple[int, ...]
+    kernel: int
+    stride: int
+    pool: str | None
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        for i, width in enumerate(self.widths, start=1):
+            suffix, kernel, stride = ("", self.kernel, self.stride) if i == 1 else (i, 3, 1)
+            x = self.style.conv(x, f"conv{suffix}", width, kernel, stride)
+            if i < len(self.widths) or not self.style.preact:
+                x = self.style.activate(x, suffix, train)
+        if self.pool == "conv":
+            return self.style.activate(self.style.conv(x, "conv_pool", x.shape[-1], 3, 2), "_pool", train)
+        if self.pool == "zeros":
+            x = layers.Pad((1, 1), (1, 1), name="pad")(x)
+        if self.pool:
+            padding = self.pool if self.pool in ("symmetric", "same") else "valid"
+            x = layers.MaxPool(3, 2, padding, ceil=self.pool == "ceil", name="pool")(x)
+        return x
+
+
+class Stage(nn.Module):
+    """Blocks in a row. One of them has the stride; see `Style.stride`."""
+
+    blocks: tuple[tuple[int, ...], ...]
+    stride: int
+    dilation: int
+    dilate: bool
+    project: bool
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        at_end, dilation = self.style.stride == "end", self.dilation
+        for i, widths in enumerate(self.blocks):
+            stride = self.stride if i == (len(self.blocks) - 1 if at_end else 0) else 1
+            project = widths[-1] != x.shape[-1] or (stride > 1 and not at_end) or (i == 0 and self.project)
+            block = BasicBlock if len(widths) == 2 else Bottleneck
+            dilate = self.dilate and stride > 1
+            x = block(widths, stride, project, dilation, dilate, self.style, name=f"block{i}")(x, train)
+            dilation *= stride if dilate else 1
+        return x
+
+
+class ResNet(nn.Module):
+    """A stem, stages of residual blocks, a global pool and a dense head. Takes NHWC images.
+
+    Attributes:
+        stages: for each stage, for each block, the width of each convolution: two for a basic block,
+            three for a bottleneck.
+        num_classes: 0 gives a backbone, which returns the pooled features.
+        stem: the width of each stem convolution; ResNet-D has three. All but the first are 3x3.
+        stem_pool: how the stem's 3x3 max pool pads: "symmetric", "same", "ceil" (Caffe) or "zeros".
+            "conv" puts a convolution in its place, and None leaves it out.
+        first_stride: the stride at the first stage. Each later stage has stride 2.
+        project_first: give the first block a projection even if it keeps its input's shape.
+        output_stride: once the map is this many times smaller than the image, strides become dilation.
+    """
+
+    stages: tuple[tuple[tuple[int, ...], ...], ...]
+    num_classes: int = 1000
+    stem: tuple[int, ...] = (64,)
+    stem_kernel: int = 7
+    stem_stride: int = 2
+    stem_pool: Literal["symmetric", "same", "ceil", "zeros", "conv"] | None = "symmetric"
+    first_stride: int = 1
+    project_first: bool = False
+    output_stride: int | None = None
+    style: Style = Style()
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        x = Stem(self.stem, self.stem_kernel, self.stem_stride, self.stem_pool, self.style, name="stem")(x, train)
+        strides = [self.first_stride] + [2] * (len(self.stages) - 1)
+        if self.style.stride == "end":
+            strides = [*strides[1:], 1]
+        reduction, dilation = self.stem_stride * (2 if self.stem_pool else 1), 1
+        for i, (blocks, stride) in enumerate(zip(self.stages, strides, strict=True), start=1):
+            dilate = self.output_stride is not None and reduction >= self.output_stride
+            stage = Stage(blocks, stride, dilation, dilate, self.project_first, self.style, name=f"stage{i}")
+            x = stage(x, train)
+            reduction, dilation = (reduction, dilation * stride) if dilate else (reduction * stride, dilation)
+        if self.style.preact:
+            x = self.style.activate(x, "", train)
+        x = layers.GlobalPool(name="pool")(x)
+        return layers.Dense(self.num_classes, name="head")(x) if self.num_classes else {"features": x}

@@ -1,0 +1,1 @@
+"""Model folders and run folders. The only code that imports Orbax."""

@@ -1,0 +1,127 @@
+"""One Orbax item of string-keyed arrays, and the index that describes it.
+
+Orbax's handler is used without its checkpointers, which commit by renaming and wait for every host.
+Here one process writes, and a JSON file written afterwards is the commit. Remote items pass through
+a local temporary folder.
+"""
+
+import contextlib
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres import files
+from jaxres.errors import JaxresError, brief
+from jaxres.surgery import trees
+
+Index = dict[str, Any]
+"""`tensors`: the shape, dtype and CRC-32 of each array by key. `files`: the size of each file."""
+
+
+class DamagedError(JaxresError):
+    """Stored data is incomplete, or differs from what was written."""
+
+
+def write(folder: files.Path, flat: Mapping[str, Any]) -> Index:
+    """Writes leaves by key into a new folder."""
+    import orbax.checkpoint as ocp
+
+    arrays = {key: trees.to_numpy(leaf) for key, leaf in flat.items()}
+    tensors = {
+        key: {"shape": list(array.shape), "dtype": array.dtype.name, "crc32": _checksum(array)}
+        | ({"random_key": str(jax.random.key_impl(flat[key]))} if trees.is_random_key(flat[key]) else {})
+        for key, array in arrays.items()
+    }
+    stored = trees.nest({key: array for key, array in arrays.items() if array.size})  # Orbax takes no empty array.
+    with files.writing(folder), _staged(folder) as local:
+        local.mkdir(parents=True, exist_ok=True)
+        if stored:
+            handler = _handler()
+            try:
+                handler.save(local, args=ocp.args.PyTreeSave(stored))
+                handler.finalize(local)
+            except ValueError as error:  # TensorStore reports the file system's errors this way.
+                raise OSError(_cause(error)) from error
+        sizes = _sizes(local)
+        if files.is_remote(folder):
+            files.copy_tree(local, folder)
+    return {"tensors": tensors, "files": sizes}
+
+
+def read(folder: files.Path, index: Index, keys: list[str] | None = None) -> dict[str, Any]:
+    """Reads some or all of an item's leaves, and verifies them. Locally, the others are not touched."""
+    import orbax.checkpoint as ocp
+
+    tensors = {key: index["tensors"][key] for key in (index["tensors"] if keys is None else keys)}
+    request = trees.nest({key: ocp.RestoreArgs(np.ndarray) for key, t in tensors.items() if all(t["shape"])})
+    check_sizes(folder, index)
+    with _staged(folder) as local:
+        if files.is_remote(folder):
+            files.copy_tree(folder, local)
+        try:
+            args = ocp.args.PyTreeRestore(request, restore_args=request, partial_restore=True)
+            found = trees.flatten(_handler().restore(local, args=args)) if request else {}
+        except Exception as error:  # Orbax and TensorStore raise all kinds, plain Exception among them.
+            raise _damaged(folder, _cause(error)) from error
+    leaves = {}
+    for key, tensor in tensors.items():
+        array = np.asarray(found[key]) if key in found else np.zeros(tensor["shape"], jnp.dtype(tensor["dtype"]))
+        if (list(array.shape), _checksum(array)) != (tensor["shape"], tensor["crc32"]):
+            raise _damaged(folder, f"{key} is not what was saved")
+        impl = tensor.get("random_key")
+        leaves[key] = jax.random.wrap_key_data(array, impl=impl) if impl else array
+    return leaves
+
+
+def check_sizes(folder: files.Path, index: Index) -> None:
+    """Refuses an item with a missing or truncated file, without reading it."""
+    sizes = _sizes(folder) if folder.exists() else {}
+    for name, size in index["files"].items():
+        if sizes.get(name) != size:
+            raise _damaged(folder, f"{name} has {sizes.get(name, 0)} of its {size} bytes")
+
+
+def _handler() -> Any:
+    import orbax.checkpoint as ocp
+
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+
+
+@contextlib.contextmanager
+def _staged(folder: files.Path) -> Iterator[files.Path]:
+    if files.is_remote(folder):
+        with tempfile.TemporaryDirectory(prefix="jaxres-") as temporary:
+            yield files.Path(temporary)
+    else:
+        yield folder.resolve()
+
+
+def _sizes(folder: files.Path) -> dict[str, int]:
+    sizes = {}
+    for child in folder.iterdir():
+        if child.is_dir():
+            sizes |= {f"{child.name}/{name}": size for name, size in _sizes(child).items()}
+        else:
+            sizes[child.name] = child.stat().length
+    return sizes
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def _cause(error: BaseException) -> str:
+    """The operating system's words, where TensorStore's long message holds them."""
+    _, marker, rest = str(error).partition("[OS error ")
+    return rest.split("]")[0].split(": ", 1)[-1] if marker else brief(error)
+
+
+def _damaged(folder: files.Path, reason: str) -> DamagedError:
+    return DamagedError(f"{folder} is damaged: {reason}. Copy it again, or use another checkpoint.")

@@ -1,0 +1,131 @@
+"""A saved model: `model.json` beside the Orbax item `variables`. docs/format.md describes it."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxres import files, settings
+from jaxres.checkpoint import arrays, manifest
+from jaxres.errors import JaxresError, brief
+from jaxres.graph.graph import Graph
+from jaxres.model import Model
+from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
+from jaxres.surgery import trees
+from jaxres.surgery.tensors import Bundle, Entry
+
+MANIFEST = "model.json"
+ITEMS = ("variables", "mean_image")
+_TUPLE = "()"
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A model folder, opened without reading its variables.
+
+    Attributes:
+        graph: None for a module that could not be traced; `module` is then its class's name.
+        structure: the variables' containers, with each leaf's key in its place.
+    """
+
+    graph: Graph | None
+    module: str | None
+    structure: Any
+    bundle: Bundle
+
+    def variables(self) -> dict[str, Any]:
+        """Reads the whole tree."""
+        variables: dict[str, Any] = fill(self.structure, self.bundle.read(list(self.bundle.entries)))
+        return variables
+
+
+def holds_model(folder: files.Path) -> bool:
+    """Whether jaxres saved, or began to save, a model in this folder."""
+    return manifest.is_ours(folder / MANIFEST)
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """Everything but a model's arrays, as plain data."""
+    fields = [name for name in GEOMETRY + NORMALIZATION if name != "mean_image"]
+    return {
+        "classes": None if model.classes is None else list(model.classes),
+        "preprocessing": {name: getattr(model.preprocessing, name) for name in fields},
+        "module": None if model.graph else type(model.network).__name__,
+        "graph": model.graph.to_json() if model.graph else None,
+    }
+
+
+def write(model: Model, folder: files.Path) -> None:
+    """Writes a model into a folder that holds none. It is whole once the manifest lists its items."""
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    manifest.write(folder / MANIFEST, {})
+    items = {"variables": arrays.write(folder / "variables", trees.flatten(model.variables))}
+    if model.preprocessing.mean_image is not None:
+        items["mean_image"] = arrays.write(folder / "mean_image", {"image": model.preprocessing.mean_image})
+    manifest.write(folder / MANIFEST, describe(model) | {"structure": _structure(model.variables), "items": items})
+
+
+def remove(folder: files.Path) -> None:
+    """Removes a saved model, and its folder unless something else is in it."""
+    if holds_model(folder):
+        for name in (*ITEMS, MANIFEST):
+            files.remove(folder / name)
+    files.remove_if_empty(folder)
+
+
+def open_folder(folder: files.Path) -> Saved:
+    """Opens a model folder, checking that all of its files are there in full."""
+    contents = manifest.read(folder / MANIFEST)
+    if "items" not in contents:
+        raise arrays.DamagedError(f"Saving {folder} was interrupted. Save it again, or use another checkpoint.")
+    try:
+        index = contents["items"]["variables"]
+        arrays.check_sizes(folder / "variables", index)
+        fields = dict(contents["preprocessing"])
+        if "mean_image" in contents["items"]:
+            fields["mean_image"] = arrays.read(folder / "mean_image", contents["items"]["mean_image"])["image"]
+        read = functools.partial(arrays.read, folder / "variables", index)
+        entries = {key: _entry(key, tensor, read) for key, tensor in index["tensors"].items()}
+        bundle = Bundle(entries, settings.check(Preprocessing, fields), contents["classes"], read)
+        graph = contents["graph"] and Graph.from_json(contents["graph"])
+        return Saved(graph, contents["module"], contents["structure"], bundle)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise arrays.DamagedError(
+            f"{folder / MANIFEST} is not as jaxres writes it ({brief(error)}). Copy it again."
+        ) from error
+
+
+def fill(structure: Any, flat: Mapping[str, Any]) -> Any:
+    """The tree of a `Saved.structure`, with these leaves."""
+    if isinstance(structure, dict):
+        if _TUPLE in structure:
+            return tuple(fill(structure[_TUPLE], flat))
+        return {name: fill(child, flat) for name, child in structure.items()}
+    if isinstance(structure, list):
+        return [fill(child, flat) for child in structure]
+    return None if structure is None else flat[structure]
+
+
+def _structure(node: Any, key: str = "") -> Any:
+    if isinstance(node, Mapping):
+        return {str(name): _structure(child, f"{key}/{name}") for name, child in node.items()}
+    if type(node) in (list, tuple):
+        children = [_structure(child, f"{key}/{i}") for i, child in enumerate(node)]
+        return children if isinstance(node, list) else {_TUPLE: children}
+    if node is not None and not jax.tree_util.all_leaves([node]):
+        raise JaxresError(
+            f"Cannot save {key[1:]}, a {type(node).__name__}: a checkpoint holds only dicts, lists, tuples "
+            "and arrays. Unbox it first, for example with flax.linen.unbox."
+        )
+    return None if node is None else key[1:]
+
+
+def _entry(key: str, tensor: Mapping[str, Any], read: Any) -> Entry:
+    shape, dtype = tuple(tensor["shape"]), jnp.dtype(tensor["dtype"])
+    if "random_key" in tensor:
+        shape, dtype = shape[:-1], jax.random.key(0, impl=tensor["random_key"]).dtype
+    return Entry(shape, dtype, lambda: read([key])[key])

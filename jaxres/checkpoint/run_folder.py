@@ -1,0 +1,170 @@
+"""A run folder: its identity, its checkpoints and its result. docs/format.md describes it."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxres import console, files
+from jaxres.checkpoint import arrays, manifest, model_folder
+from jaxres.checkpoint.arrays import DamagedError
+from jaxres.errors import JaxresError
+from jaxres.model import Model
+
+MANIFEST = "run.json"
+NAMES = ("result.json", "best", "last", "checkpoints", "metrics.jsonl", MANIFEST)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """What a run resumes from.
+
+    Attributes:
+        progress: the loop's record, with at least `step` and `best_step`.
+        variables: those of the model at that step, by key.
+        state: the rest of the training state, by key.
+        best: the variables of the best model so far, by key; empty before the first validation.
+    """
+
+    progress: dict[str, Any]
+    variables: dict[str, Any]
+    state: dict[str, Any]
+    best: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """The files of one run. Whoever writes must hold its `claim`."""
+
+    path: files.Path
+
+    def exists(self) -> bool:
+        """Whether jaxres began a run here."""
+        return manifest.is_ours(self.path / MANIFEST)
+
+    def identity(self) -> dict[str, Any] | None:
+        """What identifies the run here; None if there is none, or if it was killed as it began."""
+        if not self.exists() or not (self.path / MANIFEST).stat().length:
+            return None
+        return dict(manifest.read(self.path / MANIFEST)["identity"])
+
+    def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any]) -> None:
+        """Marks the folder as a new run."""
+        manifest.write(self.path / MANIFEST, {"identity": identity, **about})
+
+    def save(self, model: Model, state: Mapping[str, Any], progress: Mapping[str, Any], keep: int) -> None:
+        """Writes a checkpoint, then removes all but the newest `keep` and the best models that they name."""
+        folder = self._step(progress["step"])
+        with files.writing(folder):
+            self._remove_step(progress["step"])
+            try:
+                model_folder.write(model, folder / "model")
+                index = arrays.write(folder / "state", state)
+                manifest.write(folder / "step.json", {"progress": progress, "items": {"state": index}})
+            except JaxresError:
+                self._remove_step(progress["step"])  # A full disk needs the space back.
+                raise
+            self._write_history(progress["history"])
+            self.retain(keep, progress["step"])
+
+    def retain(self, keep: int, up_to: int) -> None:
+        """Keeps the newest `keep` whole checkpoints up to a step, and the best models that they name."""
+        kept = [progress for step, progress in self._committed() if step <= up_to][:keep]
+        for step in self._steps():
+            if step in [progress["step"] for progress in kept]:
+                continue
+            if step in [progress["best_step"] for progress in kept]:
+                files.remove(self._step(step) / "step.json")
+                files.remove(self._step(step) / "state")
+            else:
+                self._remove_step(step)
+        files.remove_if_empty(self.path / "checkpoints")
+
+    def newest(self) -> Stored | None:
+        """The newest checkpoint that reads back whole."""
+        for step, progress in self._committed():
+            folder, best = self._step(step), progress["best_step"]
+            try:
+                state = arrays.read(folder / "state", manifest.read(folder / "step.json")["items"]["state"])
+                variables = _read(folder / "model")
+                best_variables = variables if best == step else _read(self._step(best) / "model") if best else {}
+                return Stored(progress, variables, state, best_variables)
+            except DamagedError as error:
+                console.say(f"Passing over the checkpoint of step {step}. {error}")
+        return None
+
+    def finish(self, best: Model, last: Model, result: Mapping[str, Any]) -> None:
+        """Writes the final models, and then the result, which marks the run as finished."""
+        with files.writing(self.path):
+            files.remove(self.path / "result.json")
+            for name, model in (("last", last), ("best", best)):
+                model_folder.remove(self.path / name)
+                model_folder.write(model, self.path / name)
+            self._write_history(result["history"])
+            manifest.write(self.path / "result.json", {"result": result})
+
+    def result(self) -> dict[str, Any] | None:
+        """The result, if the run is finished and its models are whole."""
+        if not (self.path / "result.json").exists():
+            return None
+        try:
+            for name in ("best", "last"):
+                model_folder.open_folder(self.path / name)
+            return dict(manifest.read(self.path / "result.json")["result"])
+        except DamagedError as error:
+            console.say(f"The run's end has to be made again. {error}")
+            return None
+
+    def open_model(self, which: str = "best") -> model_folder.Saved:
+        """The "best" or "last" model; of an unfinished run, the one so far."""
+        for folder in self._candidates(which):
+            try:
+                return model_folder.open_folder(folder)
+            except DamagedError as error:
+                console.say(f"Passing over a model of the run. {error}")
+        raise JaxresError(f"The run {self.path} has no whole checkpoint yet. Run its command again to go on.")
+
+    def remove(self) -> None:
+        """Removes what jaxres wrote, and nothing else. The manifest goes last, so this can be repeated."""
+        files.remove(self.path / "result.json")
+        for name in ("best", "last"):
+            model_folder.remove(self.path / name)
+        self.retain(0, 0)
+        files.remove(self.path / "metrics.jsonl")
+        files.remove(self.path / MANIFEST)
+
+    def _candidates(self, which: str) -> Iterator[files.Path]:
+        self.identity()  # Refuses a newer format.
+        if (self.path / "result.json").exists():
+            yield self.path / which
+        for step, progress in self._committed():
+            yield self._step((which == "best" and progress["best_step"]) or step) / "model"
+
+    def _step(self, step: int) -> files.Path:
+        return self.path / "checkpoints" / f"{step:08d}"
+
+    def _steps(self) -> list[int]:
+        """The numbers of all step folders, newest first."""
+        folder = self.path / "checkpoints"
+        names = [child.name for child in folder.iterdir()] if folder.exists() else []
+        return sorted((int(name) for name in names if name.isdecimal() and len(name) >= 8), reverse=True)
+
+    def _committed(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for step in self._steps():
+            try:
+                yield step, manifest.read(self._step(step) / "step.json")["progress"]
+            except DamagedError:
+                continue
+
+    def _remove_step(self, step: int) -> None:
+        files.remove(self._step(step) / "step.json")
+        files.remove(self._step(step))
+
+    def _write_history(self, history: list[dict[str, Any]]) -> None:
+        # Written whole: object stores cannot append, and a resumed run must not repeat lines.
+        (self.path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in history))
+
+
+def _read(folder: files.Path) -> dict[str, Any]:
+    bundle = model_folder.open_folder(folder).bundle
+    return bundle.read(list(bundle.entries))

@@ -1,0 +1,27 @@
+"""Errors that are the user's to fix. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class JaxresError(Exception):
+    """Base of every error that is the user's to fix. Commands print it and exit with status 2."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean 'x'?" for the known word nearest to `word`, or nothing if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.4)
+    return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """Lists the first few names, and counts the others."""
+    listed = ", ".join(names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
+
+
+def brief(error: BaseException) -> str:
+    """The start of a library's error message, on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 200 else text[:200] + "..."

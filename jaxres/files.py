@@ -1,0 +1,106 @@
+"""Local and remote locations. Every file that jaxres reads or writes is reached through `etils.epath`."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from jaxres.errors import JaxresError, brief
+
+Path = epath.Path
+Location = str | os.PathLike[str]
+
+_REMOTE_SCHEMES = ("gs://", "s3://", "az://")
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+
+
+def is_remote(location: Location) -> bool:
+    """Whether the location is in an object store."""
+    return os.fspath(location).startswith(_REMOTE_SCHEMES)
+
+
+def locate(location: Location) -> Path:
+    """Turns what a user typed into a path, expanding `~`."""
+    text = os.fspath(location)
+    if "://" in text and not is_remote(text):
+        raise JaxresError(
+            f"Cannot open {text}: the remote locations are {', '.join(_REMOTE_SCHEMES)}. "
+            "Download it and give the local path."
+        )
+    return Path(os.path.expanduser(text))
+
+
+def children(folder: Path) -> list[Path]:
+    """The folder's entries in sorted order, without what operating systems and editors leave there."""
+    found = (p for p in folder.iterdir() if not p.name.startswith(".") and p.name.casefold() not in _CLUTTER)
+    return sorted(found, key=lambda path: path.name)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if it exists."""
+    if path.is_dir():
+        path.rmtree()
+    elif path.exists():
+        path.unlink()
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Removes a folder that holds nothing."""
+    if folder.exists() and not any(folder.iterdir()):
+        folder.rmtree()
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Copies a folder's contents, between any two kinds of location."""
+    target.mkdir(parents=True, exist_ok=True)
+    for child in source.iterdir():
+        if child.is_dir():
+            copy_tree(child, target / child.name)
+        else:
+            child.copy(target / child.name, overwrite=True)
+
+
+def read_text(path: Path) -> str:
+    """Reads a UTF-8 file that a user named."""
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise JaxresError(f"Cannot read {path}: {error.strerror or brief(error)}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise JaxresError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path) -> dict[str, Any]:
+    """Parses the text of such a file."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise JaxresError(f"{path} is not valid JSON ({brief(error)}). Copy it again.") from error
+    if not isinstance(value, dict):
+        raise JaxresError(f"{path} should hold a JSON object, not a {type(value).__name__}. Copy it again.")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Writes a JSON file."""
+    path.write_text(json.dumps(value, indent=1) + "\n")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Reports a failure to write under `path` as the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        raise JaxresError(
+            f"Cannot write to {path}: {error.strerror or brief(error)}. "
+            "Check the free space and the permissions there, then run the same command again."
+        ) from error

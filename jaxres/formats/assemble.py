@@ -1,0 +1,108 @@
+"""From tensors under our keys to the ResNet that has exactly those tensors."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxres import layers, paths
+from jaxres.architectures import catalog
+from jaxres.errors import JaxresError, some
+from jaxres.graph import weights
+from jaxres.graph.graph import Graph, Node
+from jaxres.graph.trace import trace
+from jaxres.layers.base import Shape
+from jaxres.surgery.tensors import Entry, squeezed
+
+Tensors = Mapping[str, Entry]
+
+
+def assemble(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
+    """Infers the network, and returns its graph and its tensors in the shapes that it declares.
+
+    Args:
+        tensors: by key, in Flax's axis order.
+        options: the fields of `ResNet` and `Style` that shapes cannot show.
+    """
+    stem = tensors.get("params/stem/conv/kernel")
+    if stem is None or len(stem.shape) != 4:
+        raise JaxresError("it lacks the stem's convolution")
+    head = tensors.get("params/head/kernel")
+    module, _ = catalog.build("resnet18", head.shape[-1] if head else 0, **(_structure(tensors) | dict(options)))
+    graph = fit(trace(module, stem.shape[2]), tensors)
+    return graph, check(graph, tensors, (224, 224))
+
+
+def fit(graph: Graph, tensors: Tensors) -> Graph:
+    """The graph with each layer's width, kernel size, groups, bias and scale as the tensors have them."""
+    shapes, nodes = dict(graph.inputs), []
+    for node in graph.nodes:
+        inputs = [shapes[name] for name in node.inputs]
+        nodes.append(_fit_node(node, inputs[0], tensors))
+        shapes[node.name] = nodes[-1].layer.out_shape(*inputs)
+    return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def check(graph: Graph, tensors: Tensors, size: tuple[int, int]) -> dict[str, Entry]:
+    """The tensors as the graph declares them, or an error that names those that do not fit."""
+    declared = weights.declared(graph, size)
+
+    def named(keys: list[str]) -> str:
+        short = paths.paths_of([*declared, *tensors])
+        return some(paths.summarize([short[key] for key in keys], short.values()))
+
+    if lacking := [key for key in declared if key not in tensors]:
+        raise JaxresError(f"it lacks {named(lacking)}")
+    if extra := [key for key in tensors if key not in declared]:
+        raise JaxresError(f"the network has no place for {named(extra)}")
+    for key, weight in declared.items():
+        if squeezed(tensors[key].shape) != squeezed(weight.shape):
+            raise JaxresError(f"{named([key])} has shape {tensors[key].shape} where {weight.shape} is needed")
+    return {key: tensors[key].reshaped(weight.shape) for key, weight in declared.items()}
+
+
+def _structure(tensors: Tensors) -> dict[str, Any]:
+    def widths(*layer_paths: str) -> tuple[int, ...]:
+        kernels = itertools.takewhile(bool, (tensors.get(f"params/{path}/kernel") for path in layer_paths))
+        return tuple(kernel.shape[-1] for kernel in kernels if kernel)
+
+    def blocks(stage: int) -> tuple[tuple[int, ...], ...]:
+        found = (widths(*(f"stage{stage}/block{i}/conv{n}" for n in (1, 2, 3))) for i in itertools.count())
+        return tuple(itertools.takewhile(lambda block: len(block) > 1, found))
+
+    def any_key(part: str) -> bool:
+        return any(part in key for key in tensors)
+
+    stages = tuple(itertools.takewhile(bool, map(blocks, itertools.count(1))))
+    if not stages:
+        raise JaxresError("it lacks the first residual block")
+    kernel = tensors["params/stem/conv/kernel"].shape[0]
+    stem = widths("stem/conv", "stem/conv2", "stem/conv3")
+    fields: dict[str, Any] = {
+        "stages": stages,
+        "stem": stem,
+        "stem_kernel": kernel,
+        "project_first": any_key("stage1/block0/shortcut/"),
+        "shortcut": "conv" if any_key("/shortcut/") else "pad",
+        "shortcut_norm": any_key("/shortcut/norm/"),
+        "squeeze": 1.0 if any_key("/se/") else 0.0,  # `fit` finds each block's own width.
+        "norm": "batch" if any_key("batch_stats/") else "group",
+    }
+    # A lone 3x3 stem marks a network for small images, which keeps their size until the second stage.
+    return fields | ({"stem_stride": 1, "stem_pool": None} if kernel == 3 and len(stem) == 1 else {})
+
+
+def _fit_node(node: Node, shape: Shape, tensors: Tensors) -> Node:
+    def has(leaf: str) -> bool:
+        return f"params/{node.name}/{leaf}" in tensors
+
+    if isinstance(node.layer, layers.BatchNorm):
+        return node.changed(scale=has("scale"), bias=has("bias"))
+    kernel = tensors.get(f"params/{node.name}/kernel")
+    if kernel and isinstance(node.layer, layers.Dense):
+        return node.changed(features=kernel.shape[-1], bias=has("bias"))
+    if kernel and isinstance(node.layer, layers.Conv) and len(kernel.shape) == 4 and all(kernel.shape):
+        height, width, inputs, features = kernel.shape
+        size = height if height == width else (height, width)
+        return node.changed(features=features, kernel=size, groups=max(shape[-1] // inputs, 1), bias=has("bias"))
+    return node

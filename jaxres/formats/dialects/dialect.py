@@ -1,0 +1,105 @@
+"""What a dialect declares, and translating names by it."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.preprocessing import Preprocessing
+from jaxres.surgery.tensors import Entry
+
+TORCH_LEAVES = {".weight": "weight", ".bias": "bias", ".running_mean": "mean", ".running_var": "var"}
+"""The leaf `weight` is a kernel or a norm's scale, by its rank."""
+_OUR_FIRST = {"stage": 1, "block": 0, "conv": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """What a checkpoint's names and shapes do not say.
+
+    Attributes:
+        options: fields of `ResNet` and `Style`.
+        imagenet: whether a head of 1,000 classes is ImageNet's, where `classes` is None.
+        assumed: for the user, each thing that no file stated, keyed by the hint that overrides it.
+    """
+
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
+    classes: list[str] | None = None
+    imagenet: bool = True
+    assumed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """Names and options that hold only if the file has a layer that matches `when`."""
+
+    when: str
+    layers: Mapping[str, str]
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """One way of naming a ResNet's tensors.
+
+    Attributes:
+        name: for `--dialect`.
+        anchor: a tensor that every such network has. What precedes it in a file is the network's prefix.
+        layers: the source's layer names to our paths. `{stage}`, `{block}` and `{conv}` are numbers.
+        first: where the source starts counting each of those, if not as we do (stage 1, block 0, conv 1).
+        leaves: the endings of a layer's tensors, to `weight`, `kernel`, `scale`, `bias`, `mean` or `var`.
+        conventions: gets the file, and its tensors under our keys.
+        body: what precedes the anchor in some files but not the head, and so is no part of the prefix.
+    """
+
+    name: str
+    anchor: str
+    layers: Mapping[str, str]
+    conventions: Callable[[TensorFile, Mapping[str, Entry]], Conventions]
+    leaves: Mapping[str, str] = dataclasses.field(default_factory=lambda: TORCH_LEAVES)
+    first: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    variants: tuple[Variant, ...] = ()
+    body: str = ""
+
+    def prefixes(self, names: Collection[str]) -> list[str]:
+        """The prefix of each network of this dialect among the names."""
+        found = (name.removesuffix(self.anchor) for name in names if name.endswith(self.anchor))
+        return [prefix.removesuffix(self.body) for prefix in found if not prefix[-1:].isalnum()]
+
+    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+        """Returns our key and entry for each name under the prefix that it knows, and the variants' options."""
+        split = {
+            name: (name[len(prefix) : -len(ending)], leaf)
+            for name in file.entries
+            for ending, leaf in self.leaves.items()
+            if name.startswith(prefix) and name.endswith(ending)
+        }
+        table, options = dict(self.layers), {}  # type: dict[str, str], dict[str, Any]
+        for variant in self.variants:
+            if any(_regex(variant.when).fullmatch(layer) for layer, _ in split.values()):
+                table, options = table | dict(variant.layers), options | dict(variant.options)
+
+        translated = {}
+        for name, (layer, leaf) in split.items():
+            if path := self._path(layer, table):
+                if leaf == "weight":
+                    leaf = "kernel" if len(file.entries[name].shape) > 1 else "scale"
+                collection = "batch_stats" if leaf in ("mean", "var") else "params"
+                entry = file.kernel(name) if leaf == "kernel" else file.entries[name]
+                translated[name] = (f"{collection}/{path}/{leaf}", entry)
+        return translated, options
+
+    def _path(self, layer: str, table: Mapping[str, str]) -> str | None:
+        for pattern, path in table.items():
+            if match := _regex(pattern).fullmatch(layer):
+                shift = {name: _OUR_FIRST[name] - first for name, first in self.first.items()}
+                return path.format(**{name: int(n) + shift.get(name, 0) for name, n in match.groupdict().items()})
+        return None
+
+
+@functools.cache
+def _regex(pattern: str) -> re.Pattern[str]:
+    return re.compile(re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[0-9]{1,4})", re.escape(pattern)))

@@ -1,0 +1,161 @@
+"""The ResNets of timm and torchvision, which share their names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxres import settings
+from jaxres.errors import JaxresError
+from jaxres.formats.dialects.dialect import Conventions, Dialect, Variant
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.layers.elementwise import ACTIVATIONS
+from jaxres.preprocessing import Preprocessing
+from jaxres.surgery.tensors import Entry
+
+# Other architectures have these very tensors (resnetaa50 has ResNet-50's), so only known names pass.
+_KNOWN = re.compile(
+    r"(tv_|ig_|ssl_|swsl_|gluon_)?(wide_|se)?res(net|next|netrs)\d+[cdst]?(_\d+x\d+d|_2|_gn|_v1[bcds])?"
+    r"|(gluon_)?senet154|test_resnet"
+    r"|resnetv2_\d+([dt]?|d_gn|x\d+_bit\w*)"
+)
+_SHOWN_BY_SHAPES = {
+    *("num_classes", "in_chans", "layers", "channels", "cardinality", "base_width", "stem_width", "stem_chs"),
+    *("block_reduce_first", "down_kernel_size", "replace_stem_pool", "width_factor", "basic", "bottle_ratio"),
+}
+_ONLY_FOR_TRAINING = {"drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
+_READ_HERE = {"output_stride", "act_layer", "global_pool", "avg_down", "stem_type"}
+
+
+def refuse_unknown_architecture(config: Mapping[str, Any]) -> None:
+    """Refuses, by name, a timm config that describes a network which jaxres would get wrong."""
+    if "architecture" not in config:
+        return
+    name, arguments = str(config["architecture"]).split(".")[0], _arguments(config)
+    unknown = [f"{key}={arguments[key]!r}" for key in arguments.keys() - _SHOWN_BY_SHAPES - _ONLY_FOR_TRAINING - _READ_HERE]
+    allowed = {
+        "global_pool": ("avg", "fast", ""),
+        "act_layer": ACTIVATIONS,
+        "stem_type": ("", "deep", "tiered", "deep_tiered"),
+    }
+    unknown += [f"{k}={arguments[k]!r}" for k, values in allowed.items() if k in arguments and str(arguments[k]) not in values]
+    if unknown or not _KNOWN.fullmatch(name):
+        raise JaxresError(
+            f"jaxres cannot build timm's {name}{' with ' + ', '.join(sorted(unknown)) if unknown else ''}. "
+            "It builds ResNet (also -C, -D, -S, -T, -RS and v2), Wide ResNet, ResNeXt and their SE variants. "
+            "Choose one of those, or write the module and fill it with jaxres.restore."
+        )
+
+
+def _arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    given = {"global_pool": config.get("global_pool"), **(config.get("model_args") or {})}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Conventions:
+    config = file.config if "architecture" in file.config else {}
+    arguments, assumed = _arguments(config), {}
+    options |= {"output_stride": arguments.get("output_stride"), "activation": arguments.get("act_layer", "relu")}
+    if not config:
+        assumed["dialect"] = "no config names the architecture, so it is the standard one for these shapes"
+
+    stated = config.get("pretrained_cfg") or config  # Older configs keep these at the top level.
+    fields = {key: [255 * value for value in stated[key]] for key in ("mean", "std") if key in stated}
+    if "input_size" in stated:
+        fields["size"] = stated["input_size"][1:]
+    if "crop_pct" in stated:
+        fields |= {"crop": stated["crop_pct"], "keep_sized": False, "squash": stated.get("crop_mode") == "squash"}  # type: ignore[dict-item]
+    if stated.get("crop_mode") == "border":
+        assumed["crop"] = "a centre crop stands in for the config's crop_mode 'border'"
+    if "interpolation" in stated:
+        fields["interpolation"] = "bilinear" if stated["interpolation"] == "random" else stated["interpolation"]
+    if "mean" not in fields:
+        assumed["mean"] = f"the input is {default}"
+    elif len(fields["mean"]) != 3:
+        default = default.for_bands(len(fields["mean"]))
+
+    names = config.get("label_names") or config.get("labels")
+    if names and isinstance(descriptions := config.get("label_descriptions"), Mapping):
+        # Synset ids such as n01440764 mean nothing to a reader; other names are the ones to match data by.
+        names = [descriptions.get(name, name) if re.fullmatch(r"n\d{8}", str(name)) else name for name in names]
+    classes = [str(name) for name in names] if isinstance(names, list) else None
+    return Conventions(options, settings.check(Preprocessing, vars(default) | fields), classes, assumed=assumed)
+
+
+def _v1_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+    return _conventions(file, Preprocessing())
+
+
+def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+    name, deep = str(file.config.get("architecture", "")), "params/stem/conv3/kernel" in tensors
+    grouped = not any(key.startswith("batch_stats/") for key in tensors)
+    big_transfer = "_bit" in name if name else grouped and not deep
+    averaged = _arguments(file.config).get("avg_down", bool(re.search(r"\d[dt](_|\.|$)", name)) if name else deep)
+    options: dict[str, Any] = {"preact": True, "shortcut": "pool_conv" if averaged else "conv"}
+    if big_transfer:
+        options |= {"standardize": 1e-8, "stem_pool": "zeros"}
+    return _conventions(file, Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3), **options)
+
+
+_BLOCK = "stage{stage}/block{block}"
+
+RESNET = Dialect(
+    name="timm",
+    anchor="layer1.0.conv1.weight",
+    layers={
+        "conv1": "stem/conv",
+        "bn1": "stem/norm",
+        "layer{stage}.{block}.conv{conv}": _BLOCK + "/conv{conv}",
+        "layer{stage}.{block}.bn{conv}": _BLOCK + "/norm{conv}",
+        "layer{stage}.{block}.downsample.0": _BLOCK + "/shortcut/conv",
+        "layer{stage}.{block}.downsample.1": _BLOCK + "/shortcut/norm",
+        "layer{stage}.{block}.se.fc1": _BLOCK + "/se/reduce",
+        "layer{stage}.{block}.se.fc2": _BLOCK + "/se/expand",
+        "fc": "head",
+    },
+    variants=(
+        Variant(
+            when="conv1.6",
+            layers={
+                "conv1.0": "stem/conv",
+                "conv1.1": "stem/norm",
+                "conv1.3": "stem/conv2",
+                "conv1.4": "stem/norm2",
+                "conv1.6": "stem/conv3",
+                "bn1": "stem/norm3",
+            },
+        ),
+        Variant(
+            when="layer{stage}.{block}.downsample.2",
+            layers={
+                "layer{stage}.{block}.downsample.1": _BLOCK + "/shortcut/conv",
+                "layer{stage}.{block}.downsample.2": _BLOCK + "/shortcut/norm",
+            },
+            options={"shortcut": "pool_conv"},
+        ),
+        Variant(
+            when="maxpool.0",
+            layers={"maxpool.0": "stem/conv_pool", "maxpool.1": "stem/norm_pool"},
+            options={"stem_pool": "conv"},
+        ),
+    ),
+    conventions=_v1_conventions,
+)
+
+RESNET_V2 = Dialect(
+    name="timm-v2",
+    anchor="stages.0.blocks.0.norm1.weight",
+    layers={
+        "stem.conv": "stem/conv",
+        "stem.conv1": "stem/conv",
+        "stem.norm1": "stem/norm",
+        "stem.conv{conv}": "stem/conv{conv}",
+        "stem.norm{conv}": "stem/norm{conv}",
+        "stages.{stage}.blocks.{block}.conv{conv}": _BLOCK + "/conv{conv}",
+        "stages.{stage}.blocks.{block}.norm{conv}": _BLOCK + "/norm{conv}",
+        "stages.{stage}.blocks.{block}.downsample.conv": _BLOCK + "/shortcut/conv",
+        "norm": "norm",
+        "head.fc": "head",
+    },
+    first={"stage": 0},
+    conventions=_v2_conventions,
+)

@@ -1,0 +1,85 @@
+"""The ResNet of Hugging Face transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxres import settings
+from jaxres.errors import JaxresError
+from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.preprocessing import Preprocessing
+from jaxres.surgery.tensors import Entry
+
+_RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+_WARPED_FROM = 384
+"""From this size on, the image processor resizes both sides and does not crop."""
+
+
+def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+    config, assumed = file.config.get("backbone_config") or file.config, {}
+    stem = tensors.get("params/stem/conv/kernel")
+    # RegNet has the same names, with a 3x3 stem.
+    kind = config.get("model_type", "resnet" if stem and stem.shape[0] == 7 else "network with a 3x3 stem")
+    if kind != "resnet" or config.get("hidden_act", "relu") != "relu":
+        raise JaxresError(
+            f"jaxres cannot build transformers' {kind} with hidden_act={config.get('hidden_act', 'relu')!r}, "
+            "only its resnet with 'relu'. Choose such a model, or write the module and use jaxres.restore."
+        )
+    if "model_type" not in config:
+        assumed["dialect"] = "no config.json is beside the weights, so strides are where microsoft/resnet-50 has them"
+    options = {
+        "stride": "v1" if config.get("downsample_in_bottleneck") else "v1.5",
+        "first_stride": 2 if config.get("downsample_in_first_stage") else 1,
+    }
+    preprocessing = Preprocessing(interpolation="bicubic", crop_rounding="down")
+    if file.processor and config is file.config:
+        preprocessing = _read_processor(file.processor, preprocessing)
+    else:
+        assumed["mean"] = f"the input is {preprocessing}"
+    labels = config.get("id2label") or {}
+    names = [str(labels.get(str(index), index)) for index in range(len(labels))]
+    named = any(name != f"LABEL_{index}" for index, name in enumerate(names))
+    return Conventions(options, preprocessing, names if named else None, imagenet=not labels, assumed=assumed)
+
+
+def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Preprocessing:
+    unit = 1 / stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
+    mean, std = (stated.get("image_mean", 0.5), stated.get("image_std", 0.5)) if stated.get("do_normalize", True) else (0, 1)
+    bands = len(mean) if isinstance(mean, list) else 3
+    mean, std = ([unit * x for x in (v if isinstance(v, list) else [v] * bands)] for v in (mean, std))
+    size = stated.get("size", 224)
+    size = size.get("shortest_edge") or (size["height"], size["width"]) if isinstance(size, Mapping) else size
+    warped = not isinstance(size, int) or size >= _WARPED_FROM
+    fields = {
+        "mean": mean,
+        "std": std,
+        "size": settings.check(settings.Size, size, "size"),
+        "crop": 1.0 if warped else stated.get("crop_pct") or 0.875,
+        "squash": warped,
+        "keep_sized": False,
+        "interpolation": _RESAMPLING[stated.get("resample", 3)],
+    }
+    preprocessing: Preprocessing = settings.check(Preprocessing, vars(default.for_bands(bands)) | fields)
+    return preprocessing
+
+
+def _layers(body: str) -> dict[str, str]:
+    block, ours = body + "encoder.stages.{stage}.layers.{block}", "stage{stage}/block{block}"
+    return {
+        body + "embedder.embedder.convolution": "stem/conv",
+        body + "embedder.embedder.normalization": "stem/norm",
+        block + ".layer.{conv}.convolution": ours + "/conv{conv}",
+        block + ".layer.{conv}.normalization": ours + "/norm{conv}",
+        block + ".shortcut.convolution": ours + "/shortcut/conv",
+        block + ".shortcut.normalization": ours + "/shortcut/norm",
+    }
+
+
+RESNET = Dialect(
+    name="transformers",
+    anchor="embedder.embedder.convolution.weight",
+    body="resnet.",
+    layers={**_layers(""), **_layers("resnet."), "classifier.1": "head"},
+    first={"stage": 0, "conv": 0},
+    conventions=_conventions,
+)

@@ -1,0 +1,68 @@
+"""Applying the user's hints to what a source says."""
+
+import io
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxres import files
+from jaxres.errors import JaxresError, brief
+from jaxres.preprocessing import Preprocessing
+from jaxres.settings import Hints
+
+
+def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
+    """The preprocessing with each hint in place of what it overrides."""
+    plain = ("size", "interpolation", "standardize", "channels")
+    changes: dict[str, Any] = {name: getattr(hints, name) for name in plain if getattr(hints, name) is not None}
+    if hints.channels and {"gray": 1, "raw": stated.bands}.get(hints.channels, 3) != stated.bands:
+        raise JaxresError(
+            f"--channels {hints.channels} does not fit a model with {stated.bands} input channels. "
+            "To change their number, use --in-channels (jaxres.adapt_stem)."
+        )
+    if hints.channels and {hints.channels, stated.channels} == {"rgb", "bgr"}:
+        changes |= {"mean": stated.mean[::-1], "std": stated.std[::-1]}  # Each colour keeps its own.
+        changes |= {} if stated.mean_image is None else {"mean_image": stated.mean_image[..., ::-1]}
+    for name, values in (("mean", hints.mean), ("std", hints.std)):
+        if values:
+            changes[name] = values * stated.bands if len(values) == 1 else values
+            changes.setdefault("standardize", False)
+    if hints.mean:
+        changes["mean_image"] = None
+    if hints.mean_image:
+        bgr = (hints.channels or stated.channels) == "bgr"
+        changes |= {"mean_image": _read_mean_image(files.locate(hints.mean_image), bgr), "standardize": False}
+    if hints.crop:
+        changes |= {"crop": hints.crop, "keep_sized": False}
+    return stated.replace(**changes)
+
+
+def classes(hint: Any, count: int) -> list[str]:
+    """The names that `--classes` gives for a head of `count` classes: a list, or a file of lines."""
+    if isinstance(hint, str | os.PathLike):
+        lines = files.read_text(files.locate(hint)).splitlines()
+        names, where = [line.strip() for line in lines if line.strip()], str(hint)
+    else:
+        names, where = [str(name) for name in hint], "classes="
+    if len(names) != count:
+        raise JaxresError(
+            f"{where} has {len(names)} names, but the model's head has {count} classes. "
+            "Give one name for each, one on a line, with no title."
+        )
+    return names
+
+
+def _read_mean_image(path: files.Path, bgr: bool) -> np.ndarray:
+    """A .npy array in the model's channel order (HWC or CHW), or a picture."""
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x93NUMPY"):
+            image = np.atleast_3d(np.load(io.BytesIO(data), allow_pickle=False).squeeze())
+            image = np.moveaxis(image, 0, -1) if image.shape[0] <= 4 < image.shape[-1] else image
+        else:
+            image = np.atleast_3d(np.asarray(Image.open(io.BytesIO(data))))[..., :: -1 if bgr else 1]
+        return np.ascontiguousarray(image, np.float32)
+    except (OSError, ValueError) as error:
+        raise JaxresError(f"Cannot read the mean image {path} ({brief(error)}). Give a .npy file or a picture.") from error

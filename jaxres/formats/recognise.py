@@ -1,0 +1,101 @@
+"""Finding the network in a file that holds only names."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+
+from jaxres.errors import JaxresError, brief, some, suggestion
+from jaxres.formats import assemble
+from jaxres.formats.dialects import DIALECTS, timm
+from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.graph.graph import Graph
+from jaxres.settings import Hints
+from jaxres.surgery.tensors import Entry, is_training_state
+
+
+class UnrecognisedError(JaxresError):
+    """A file's tensors can be read, but its network cannot be built."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A recognised network.
+
+    Attributes:
+        tensors: by our keys, in the shapes that the graph declares.
+        unused: the file's names that are neither the network's nor training state.
+    """
+
+    dialect: str
+    graph: Graph
+    tensors: Mapping[str, Entry]
+    conventions: Conventions
+    unused: list[str]
+
+
+def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
+    """The network of the dialect and the prefix that explain the most tensors. `label` names the file."""
+    if hints.dialect and hints.dialect not in DIALECTS:
+        raise JaxresError(
+            f"Unknown dialect '{hints.dialect}'.{suggestion(hints.dialect, DIALECTS)} "
+            f"The dialects are {', '.join(DIALECTS)}."
+        )
+    dialects = [DIALECTS[hints.dialect]] if hints.dialect else list(DIALECTS.values())
+    found = [(dialect, prefix) for dialect in dialects for prefix in dialect.prefixes(file.entries)]
+    prefixes = sorted({prefix for _, prefix in found})
+    if hints.prefix is not None and found:
+        found = [(dialect, prefix) for dialect, prefix in found if prefix.strip("./") == hints.prefix.strip("./")]
+        if not found:
+            choices = some([repr(prefix) for prefix in prefixes])
+            raise JaxresError(f"{label} has no network under '{hints.prefix}'. Give --prefix one of {choices}.")
+    try:
+        timm.refuse_unknown_architecture(file.config)
+        if not found:
+            named = file.config.get("architecture") or file.config.get("model_type")
+            raise JaxresError(
+                f"{label}{f' ({named})' if named else ''} is no ResNet that jaxres knows: its tensors are called "
+                f"{some(list(file.entries), 3)}. List them with `jaxres inspect`, and fill a network of your "
+                "own from them with jaxres.restore."
+            )
+        # Among equals the shortest prefix wins: `model.` before `model_ema.`, `encoder_q.` by its name.
+        ranked = sorted(found, key=lambda item: (len(item[1]), "_k." in item[1], item[1]))
+        dialect, prefix = max(ranked[:32], key=lambda item: len(item[0].translate(file, item[1])[0]))
+        network = _build(file, dialect, prefix, label)
+    except JaxresError as error:
+        raise UnrecognisedError(str(error)) from error
+    if len(prefixes) > 1 and hints.prefix is None:
+        others = some([repr(other) for other in prefixes if other != prefix])
+        assumed = {**network.conventions.assumed, "prefix": f"the network under {prefix!r} is meant, not {others}"}
+        return dataclasses.replace(network, conventions=dataclasses.replace(network.conventions, assumed=assumed))
+    return network
+
+
+def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Network:
+    translated, options = dialect.translate(file, prefix)
+    tensors = dict(translated.values())
+    try:
+        conventions = dialect.conventions(file, tensors)
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError, ZeroDivisionError) as error:
+        raise JaxresError(f"The config beside {label} is malformed ({brief(error)}). Correct or remove it.") from error
+
+    def part(name: str) -> str:
+        return re.split(r"[./]", name.removeprefix(prefix))[0]
+
+    unused = [name for name in file.entries if name not in translated and not is_training_state(name)]
+    parts = {part(name) for name, (key, _) in translated.items() if not key.startswith("params/head/")}
+    try:
+        # A stranger inside the network's own parts means a variant that would compute something else.
+        if strangers := [name for name in unused if name.startswith(prefix) and part(name) in parts]:
+            raise JaxresError(f"it also has {some(strangers, 3)}")
+        if len(tensors) < len(translated):
+            raise JaxresError("two of its tensors claim the same place")
+        graph, tensors = assemble.assemble(tensors, options | dict(conventions.options))
+    except JaxresError as error:
+        named = file.config.get("architecture")
+        raise JaxresError(
+            f"{label}{f' ({named})' if named else ''} has the names of a {dialect.name} ResNet, but cannot be built "
+            f"as one: {str(error).rstrip('.')}. Use a whole checkpoint of a standard ResNet, or fill a network of "
+            "your own from it with jaxres.restore."
+        ) from error
+    return Network(dialect.name, graph, tensors, conventions, unused)

@@ -1,0 +1,152 @@
+"""Opening a SOURCE: a hub id, a checkpoint file or folder, or a run folder."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from jaxres import files, settings
+from jaxres.checkpoint import destination, model_folder
+from jaxres.errors import JaxresError, suggestion
+from jaxres.formats import detect, hub, recognise
+from jaxres.formats import hints as apply_hints
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.graph.graph import IMAGE, Graph
+from jaxres.model import Model
+from jaxres.settings import Hints
+from jaxres.surgery import trees
+from jaxres.surgery.tensors import Bundle, Entry
+
+_OVERRIDDEN_BY = {"mean": ("mean", "std", "mean_image", "standardize", "channels", "size", "crop")}
+_FLAX_LEAVES = {"running_mean": "mean", "running_var": "var"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A checkpoint, opened without reading its tensors.
+
+    Attributes:
+        stored: the tensors under the file's own names, in its own axis order.
+        bundle: the tensors in Flax's axis order: under our keys if the network is known.
+        graph: the network, if it is known; otherwise `problem` says why not.
+        assumptions: what no file stated, each with the flag that overrides it.
+        unused: the file's names that are neither the network's nor training state.
+        structure: for a jaxres folder, the containers of its variables.
+    """
+
+    format: str
+    stored: Bundle
+    bundle: Bundle
+    graph: Graph | None = None
+    problem: str = ""
+    dialect: str | None = None
+    assumptions: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    structure: Any = None
+
+    def model(self, module: nn.Module | None = None) -> Model:
+        """Reads the tensors. `module` is the network of a checkpoint that was saved without a graph."""
+        network = self.graph or (module if self.structure else None)
+        if network is None or self.bundle.preprocessing is None:
+            raise JaxresError(self.problem)
+        flat = self.bundle.read(list(self.bundle.entries))
+        if self.structure:
+            variables = model_folder.fill(self.structure, flat)
+        else:
+            variables = trees.nest({key: np.ascontiguousarray(value, np.float32) for key, value in flat.items()})
+        return Model(network, jax.device_put(variables), self.bundle.preprocessing, self.bundle.classes)
+
+
+def open_source(location: files.Location, hints: Hints) -> Source:
+    """Opens any SOURCE, and works out its network if that can be done."""
+    if not isinstance(location, str | os.PathLike):
+        raise JaxresError(f"A source is a hub id or a path, not a {type(location).__name__}.")
+    label, path = os.fspath(location), files.locate(location)
+    saved = destination.open_model(path) if path.is_dir() or not path.exists() else None
+    if saved:
+        problem = f"{label} holds a {saved.module}, which has no graph. Open it with jaxres.load(path, module=...)."
+        source = Source("jaxres", saved.bundle, saved.bundle, saved.graph, problem, structure=saved.structure)
+    else:
+        source = _open_foreign(detect.open_tensors(_existing(path, location)), hints, label)
+    return _with_hints(source, hints)
+
+
+def _existing(path: files.Path, location: files.Location) -> files.Path:
+    if path.exists():
+        return path
+    beside = [child.name for child in files.children(path.parent)] if path.parent.is_dir() else []
+    if isinstance(location, str) and hub.is_id(location):
+        try:
+            return hub.download(location)
+        except JaxresError as error:
+            raise JaxresError(f"{error}{suggestion(location, [str(path.parent / n) for n in beside])}") from error
+    raise JaxresError(
+        f"{os.fspath(location)} does not exist.{suggestion(path.name, beside)} Give a checkpoint file, "
+        "a model or run folder, or a hub id such as timm/resnet50.a1_in1k."
+    )
+
+
+def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
+    try:
+        network = recognise.recognise(file, hints, label)
+    except recognise.UnrecognisedError as error:
+        return Source(file.format, Bundle(file.entries), Bundle(_as_paths(file, list(file.entries))), problem=str(error))
+
+    graph, conventions = network.graph, network.conventions
+    assumed, classes = dict(conventions.assumed), conventions.classes
+    count = _class_count(graph)
+    if classes and len(classes) != count:
+        assumed |= {"classes": f"the config's {len(classes)} class names are not this head's"} if count else {}
+        classes = None
+    elif not classes and count == 1000 and conventions.imagenet and hints.classes is None:
+        classes = hub.imagenet_names()
+        if not classes:
+            assumed["classes"] = "classes go by number, as ImageNet's names could not be fetched from the hub"
+        elif not file.config:
+            assumed["classes"] = "the 1,000 classes are ImageNet's"
+    preprocessing = conventions.preprocessing.for_bands(graph.inputs[IMAGE][-1])
+    if hints.mean or hints.mean_image or hints.standardize:
+        assumed.pop("mean", None)
+    elif "mean" in assumed:
+        assumed["mean"] = f"the input is {apply_hints.preprocessing(preprocessing, hints)}"
+    assumptions = tuple(
+        f"{text} (override: {', '.join(map(settings.flag, _OVERRIDDEN_BY.get(hint, [hint])))})"
+        for hint, text in assumed.items()
+        if getattr(hints, hint, None) is None
+    )
+    bundle = Bundle(network.tensors, preprocessing, classes)
+    return Source(
+        file.format, Bundle(file.entries), bundle, graph, "", network.dialect, assumptions, tuple(network.unused)
+    )
+
+
+def _with_hints(source: Source, hints: Hints) -> Source:
+    bundle = source.bundle
+    if bundle.preprocessing is None:
+        return source
+    bundle = dataclasses.replace(bundle, preprocessing=apply_hints.preprocessing(bundle.preprocessing, hints))
+    if hints.classes is not None and source.graph:
+        bundle = dataclasses.replace(bundle, classes=apply_hints.classes(hints.classes, _class_count(source.graph)))
+    return dataclasses.replace(source, bundle=bundle)
+
+
+def _class_count(graph: Graph) -> int:
+    return graph.shapes()[graph.outputs["logits"]][-1] if "logits" in graph.outputs else 0
+
+
+def _as_paths(file: TensorFile, names: list[str]) -> Mapping[str, Entry]:
+    """Tensors of no known network in Flax's terms: slashes, its leaf names and its axis order."""
+    entries: dict[str, Entry] = {}
+    for name in names:
+        *layer, leaf = re.split(r"[./]", name)
+        entry = file.entries[name]
+        if leaf == "weight":
+            leaf, entry = ("kernel", file.kernel(name)) if len(entry.shape) > 1 else ("scale", entry)
+        path = "/".join([*layer, _FLAX_LEAVES.get(leaf, leaf)])
+        entries[name if path in entries else path] = entry
+    return entries

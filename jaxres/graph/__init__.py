@@ -1,0 +1,1 @@
+"""Networks as data: named layers, their settings and their inputs."""

@@ -1,0 +1,102 @@
+"""Layers that act on each value by itself."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxres.errors import JaxresError
+from jaxres.layers import options
+from jaxres.layers.base import Layer, Shape, Weights
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "leaky_relu": jax.nn.leaky_relu,
+    "elu": jax.nn.elu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+}
+
+
+class Activation(Layer):
+    """One of `ACTIVATIONS`. `slope` is that of "leaky_relu" below zero."""
+
+    kind: str = "relu"
+    slope: float = 0.01
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        if self.kind not in ACTIVATIONS:
+            raise JaxresError(f"Unknown activation '{self.kind}'. Use one of {', '.join(ACTIVATIONS)}.")
+        return shapes[0]
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        if self.kind == "leaky_relu":
+            return jax.nn.leaky_relu(inputs[0], self.slope)
+        return ACTIVATIONS[self.kind](inputs[0])
+
+
+class _Combine(Layer):
+    """Combines tensors of equal channels. A vector for each example is spread over the others' maps."""
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        maps = [shape for shape in shapes if len(shape) == 3 and shape[:2] != (1, 1)]
+        sizes = {shape[:2] for shape in maps if None not in shape[:2]}
+        if len({shape[-1] for shape in shapes}) > 1 or len(sizes) > 1:
+            raise JaxresError(
+                f"{type(self).__name__} gets tensors of shapes {' and '.join(map(str, shapes))}. "
+                "Give its branches equal widths and sizes."
+            )
+        return maps[0] if maps else max(shapes, key=len)
+
+    def _aligned(self, inputs: tuple[jax.Array, ...]) -> list[jax.Array]:
+        rank = max(x.ndim for x in inputs)
+        return [x if x.ndim == rank else x[:, None, None, :] for x in inputs]
+
+
+class Add(_Combine):
+    """The sum of its inputs."""
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return functools.reduce(operator.add, self._aligned(inputs))
+
+
+class Multiply(_Combine):
+    """The product of its inputs."""
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return functools.reduce(operator.mul, self._aligned(inputs))
+
+
+class Scale(Layer):
+    """Multiplies by a constant."""
+
+    factor: float
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return inputs[0] * self.factor
+
+
+class Dropout(Layer):
+    """Zeroes a share `rate` of the values in training, from the "dropout" random stream.
+
+    Each example's mask follows from its place in the global batch, so not from the device count.
+    """
+
+    rate: float
+
+    has_modes: ClassVar[bool] = True
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,), axis = inputs, options.current().axis
+        if not train or not self.rate:
+            return x
+        key = self.make_rng("dropout")
+        places = jnp.arange(len(x)) + (jax.lax.axis_index(axis) * len(x) if axis else 0)
+        keep = jax.vmap(lambda i: jax.random.bernoulli(jax.random.fold_in(key, i), 1 - self.rate, x.shape[1:]))
+        return jnp.where(keep(places), x / (1 - self.rate), 0)

@@ -1,0 +1,75 @@
+"""Batch and group normalisation."""
+
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxres.errors import JaxresError
+from jaxres.layers import cpu, options, plain
+from jaxres.layers.base import Layer, Shape, Weight, Weights
+
+
+class BatchNorm(Layer):
+    """Batch normalisation with PyTorch's conventions: the running variance is the unbiased one.
+
+    Attributes:
+        momentum: the share of the running statistics that each step keeps. 0.9 is PyTorch's 0.1.
+    """
+
+    epsilon: float = 1e-5
+    momentum: float = 0.9
+    scale: bool = True
+    bias: bool = True
+
+    has_modes: ClassVar[bool] = True
+
+    def weights(self, *shapes: Shape) -> dict[str, Weight]:
+        shape = shapes[0][-1:]
+        return {
+            **({"scale": Weight(shape, fill=1.0)} if self.scale else {}),
+            **({"bias": Weight(shape)} if self.bias else {}),
+            "mean": Weight(shape, collection="batch_stats"),
+            "var": Weight(shape, fill=1.0, collection="batch_stats"),
+        }
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,), how = inputs, options.current()
+        scale = weights.get("scale", jnp.ones(x.shape[-1], jnp.float32))
+        bias = weights.get("bias", jnp.zeros(x.shape[-1], jnp.float32))
+        if not train or "/".join(self.path) in how.frozen_norms:
+            return plain.normalize(x, scale, bias, weights["mean"], weights["var"], self.epsilon)
+
+        batch_norm = cpu.batch_norm if how.platform == "cpu" and how.custom_gradients else plain.batch_norm
+        y, mean, var = batch_norm(x, scale, bias, self.epsilon, how.norm_axis)
+        if not self.is_initializing():
+            count = math.prod(x.shape[:-1]) * (jax.lax.axis_size(how.norm_axis) if how.norm_axis else 1)
+            keep = how.momentum(self.momentum)
+            for name, value in (("mean", mean), ("var", var * (count / max(count - 1, 1)))):
+                self.put_variable("batch_stats", name, keep * weights[name] + (1 - keep) * value)
+        return y
+
+
+class GroupNorm(Layer):
+    """Group normalisation."""
+
+    groups: int = 32
+    epsilon: float = 1e-5
+
+    def weights(self, *shapes: Shape) -> dict[str, Weight]:
+        if shapes[0][-1] % self.groups:
+            raise JaxresError(
+                f"Group norm cannot split {shapes[0][-1]} channels into {self.groups} groups. "
+                "Use widths that the group count divides."
+            )
+        return {"scale": Weight(shapes[0][-1:], fill=1.0), "bias": Weight(shapes[0][-1:])}
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,) = inputs
+        grouped = plain.widen(x).reshape(len(x), -1, self.groups, x.shape[-1] // self.groups)
+        centred = grouped - grouped.mean((1, 3), keepdims=True)
+        y = centred * jax.lax.rsqrt(jnp.square(centred).mean((1, 3), keepdims=True) + self.epsilon)
+        y = y.reshape(x.shape)
+        y = y * plain.along_channels(weights["scale"], y) + plain.along_channels(weights["bias"], y)
+        return y.astype(x.dtype)

@@ -1,0 +1,90 @@
+"""Pooling."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres.layers import cpu, options, plain, window
+from jaxres.layers.base import Layer, Shape, Weights
+
+
+class _WindowPool(Layer):
+    """A pool over a sliding window. With `ceil`, a last partial window counts."""
+
+    kernel: window.Pair = 2
+    stride: window.Pair = 2
+    padding: window.Padding = "valid"
+    ceil: bool = False
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        size = window.out_size(shapes[0][:2], self.kernel, self.stride, self.padding, ceil=self.ceil)
+        return (*size, shapes[0][-1])
+
+    def _pads(self, x: jax.Array, ceil: bool) -> window.Pads:
+        return window.resolve(x.shape[1:3], self.kernel, self.stride, self.padding, ceil=ceil)
+
+
+class MaxPool(_WindowPool):
+    """The largest value of each window. Padding never wins; for zero padding put a `Pad` before it."""
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,), how, kernel = inputs, options.current(), window.pair(self.kernel)
+        fast = how.platform == "cpu" and how.custom_gradients and math.prod(kernel) <= 9
+        pool = cpu.max_pool if fast else plain.max_pool
+        return pool(x, kernel, window.pair(self.stride), self._pads(x, self.ceil))
+
+
+class AvgPool(_WindowPool):
+    """The mean of each window.
+
+    Attributes:
+        count_padding: whether padding counts as zeros. What `ceil` adds never counts.
+    """
+
+    count_padding: bool = False
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,), kernel, stride = inputs, window.pair(self.kernel), window.pair(self.stride)
+        pads = self._pads(x, self.ceil)
+        sums = jax.lax.reduce_window(
+            plain.widen(x), 0.0, jax.lax.add, (1, *kernel, 1), (1, *stride, 1), ((0, 0), *pads, (0, 0))
+        )
+        counted = self._pads(x, ceil=False) if self.count_padding else ((0, 0), (0, 0))
+        counts = []
+        for axis in range(2):
+            starts = np.arange(sums.shape[axis + 1]) * stride[axis] - pads[axis][0]
+            low, high = -counted[axis][0], x.shape[axis + 1] + counted[axis][1]
+            counts.append(np.minimum(starts + kernel[axis], high) - np.maximum(starts, low))
+        return (sums / np.outer(*counts).astype(np.float32)[None, :, :, None]).astype(x.dtype)
+
+
+class BinPool(Layer):
+    """The mean over each cell of a `bins` x `bins` grid, like PyTorch's adaptive average pool."""
+
+    bins: int
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return (self.bins, self.bins, shapes[0][-1])
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        def averages(size: int) -> jax.Array:
+            cell, pixel = np.arange(self.bins)[:, None], np.arange(size)[None]
+            inside = (pixel >= cell * size // self.bins) & (pixel < -(-(cell + 1) * size // self.bins))
+            return jnp.asarray(inside / inside.sum(1, keepdims=True), x.dtype)
+
+        (x,) = inputs
+        return jnp.einsum("ih,nhwc,jw->nijc", averages(x.shape[1]), x, averages(x.shape[2]))
+
+
+class GlobalPool(Layer):
+    """One value for each channel of a map: its mean, or with `maximum` its largest."""
+
+    maximum: bool = False
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return shapes[0][-1:]
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return inputs[0].max((1, 2)) if self.maximum else inputs[0].mean((1, 2))

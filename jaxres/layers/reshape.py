@@ -1,0 +1,102 @@
+"""Layers that move values about: padding, joining, selecting and resizing."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres.layers import window
+from jaxres.layers.base import Layer, Shape, Weights
+
+
+class Pad(Layer):
+    """Adds zeros (before, after) along each axis."""
+
+    height: tuple[int, int] = (0, 0)
+    width: tuple[int, int] = (0, 0)
+    channels: tuple[int, int] = (0, 0)
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        pads = (self.height, self.width, self.channels)[-len(shapes[0]) :]
+        return tuple(None if n is None else n + sum(pad) for n, pad in zip(shapes[0], pads, strict=True))
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,) = inputs
+        return jnp.pad(x, ((0, 0), *(self.height, self.width, self.channels)[1 - x.ndim :]))
+
+
+class Concat(Layer):
+    """Joins its inputs along the channels."""
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return jnp.concatenate(inputs, axis=-1)
+
+
+class Flatten(Layer):
+    """Turns a map into a vector, in HWC order, or in CHW order with `channels_first`."""
+
+    channels_first: bool = False
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return (None if None in shapes[0] else math.prod(shapes[0]),)
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        (x,) = inputs
+        return (jnp.moveaxis(x, -1, 1) if self.channels_first else x).reshape(len(x), -1)
+
+
+class Subsample(Layer):
+    """Keeps every `stride`-th pixel, from the first."""
+
+    stride: window.Pair = 2
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return (*window.out_size(shapes[0][:2], 1, self.stride, "valid"), shapes[0][-1])
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return jax.lax.slice(inputs[0], (0, 0, 0, 0), inputs[0].shape, (1, *window.pair(self.stride), 1))
+
+
+class Gather(Layer):
+    """Keeps the listed channels, in the listed order."""
+
+    indices: tuple[int, ...]
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][:-1], len(self.indices))
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        return inputs[0][..., np.asarray(self.indices)]
+
+
+class Resize(Layer):
+    """Resizes a map bilinearly, without antialiasing: by `factor`, or to the size of a second input.
+
+    Attributes:
+        align_corners: corner pixels map to corner pixels, and `factor` maps n to (n - 1) * factor + 1.
+            Otherwise pixel centres are at half steps, and n maps to n * factor.
+    """
+
+    factor: float = 1.0
+    align_corners: bool = False
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        if len(shapes) > 1 or None in shapes[0][:2]:
+            return (*shapes[-1][:2], shapes[0][-1])
+        edge = int(self.align_corners)
+        return (*(int((n - edge) * self.factor + edge) for n in shapes[0][:2]), shapes[0][-1])
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        x = inputs[0]
+        for axis, new in enumerate(self.out_shape(*(value.shape[1:] for value in inputs))[:2], start=1):
+            old = x.shape[axis]
+            centres = (np.arange(new) + 0.5) * old / new - 0.5
+            where = np.linspace(0, old - 1, new) if self.align_corners else centres.clip(0, old - 1)
+            low = where.astype(int)
+            share = jnp.asarray(where - low, x.dtype).reshape([-1 if i == axis else 1 for i in range(4)])
+            x = x.take(low, axis) * (1 - share) + x.take(np.minimum(low + 1, old - 1), axis) * share
+        return x

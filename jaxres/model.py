@@ -1,0 +1,152 @@
+"""`Model`: a network together with everything needed to use it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres import settings
+from jaxres.errors import JaxresError
+from jaxres.graph import calling, weights
+from jaxres.graph.graph import Graph
+from jaxres.graph.replay import Replay
+from jaxres.layers import options, plain
+from jaxres.layers import precision as precisions
+from jaxres.preprocessing import Preprocessing
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A network, its variables, its preprocessing and its class names. Operations return new models.
+
+    Attributes:
+        network: a graph, or a Flax module that could not be traced into one.
+        variables: `{"params": ..., "batch_stats": ...}`, as Flax takes them.
+        preprocessing: how pixels become the network's input.
+        classes: the name of each logit, if they are known.
+    """
+
+    network: Graph | nn.Module
+    variables: dict[str, Any]
+    preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
+    classes: list[str] | None = None
+
+    def __call__(self, batch: Any, precision: str = "float32") -> jax.Array:
+        """The logits (a backbone's features) for a normalised NHWC batch, in inference mode."""
+        return next(iter(self._infer(batch, None, precision).values()))
+
+    def features(self, batch: Any, paths: str | Sequence[str], precision: str = "float32") -> dict[str, jax.Array]:
+        """The outputs of submodules or layers, such as `stage2` or `stage3/block0/conv1`, by path."""
+        paths = (paths,) if isinstance(paths, str) else tuple(paths)
+        for path in paths:
+            self.require_graph("give features by path").resolve(path)
+        found = self._infer(batch, paths, precision)
+        return {path: found[path] for path in paths}
+
+    def preprocess(self, images: Iterable[Any]) -> np.ndarray:
+        """Resizes, crops and normalises uint8 images of any sizes into one float32 NHWC batch."""
+        if isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[-1] <= 4:
+            raise JaxresError("preprocess takes a list of images. For a single one, pass [image].")
+        fitted = [self.preprocessing.fit(image) for image in images]
+        shape = (-1, *self.preprocessing.size, self.preprocessing.bands)
+        batch: np.ndarray = self.preprocessing.normalize(np.array(fitted, np.uint8).reshape(shape))
+        return batch
+
+    def replace(self, **changes: Any) -> "Model":
+        """A copy with some attributes changed."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def graph(self) -> Graph | None:
+        """The network's graph, if it has one."""
+        return self.network if isinstance(self.network, Graph) else None
+
+    def require_graph(self, action: str) -> Graph:
+        """The graph, or an error that says why `action` needs it."""
+        if self.graph is None:
+            raise JaxresError(
+                f"Cannot {action}: {type(self.network).__name__} has no graph, because it computes outside "
+                "jaxres.layers. Build it from those layers, or change the module and use jaxres.restore."
+            )
+        return self.graph
+
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        """The network as a Flax module of plain operations."""
+        return Replay(self.network, parent=None) if isinstance(self.network, Graph) else self.network
+
+    @property
+    def params(self) -> int:
+        """The number of trained values."""
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.variables.get("params")))
+
+    @property
+    def macs(self) -> int | None:
+        """Multiply-adds for one image of the model's size; None without a graph."""
+        return weights.count_macs(self.graph, self.preprocessing.size) if self.graph else None
+
+    @functools.cached_property
+    def num_classes(self) -> int:
+        """The number of logits; 0 for a backbone."""
+        size = self.preprocessing.size
+        if self.graph:
+            logits = self.graph.outputs.get("logits")
+            return self.graph.shapes(size)[logits][-1] if logits else 0
+        batch = jax.ShapeDtypeStruct((1, *size, self.preprocessing.bands), jnp.float32)
+        try:
+            outputs = jax.eval_shape(lambda v, x: infer(self.network, v, x), self.variables, batch)
+        except Exception as error:
+            raise JaxresError(
+                f"{type(self.network).__name__} does not run with these variables on images of shape "
+                f"{batch.shape[1:]}: {error} If it needs another size, pass size=."
+            ) from error
+        return outputs["logits"].shape[-1] if "logits" in outputs else 0
+
+    def __repr__(self) -> str:
+        network = f"{len(self.graph.nodes)} layers" if self.graph else type(self.network).__name__
+        head = "" if not self.graph else f", {self.num_classes} classes" if self.num_classes else ", no head"
+        return f"Model({network}, {self.params:,} parameters{head}; input {self.preprocessing})"
+
+    def _infer(self, batch: Any, paths: tuple[str, ...] | None, precision: str) -> dict[str, jax.Array]:
+        batch = batch if isinstance(batch, jax.Array) else np.asarray(batch)
+        if batch.ndim != 4 or batch.shape[-1] != self.preprocessing.bands or batch.dtype == np.uint8:
+            raise JaxresError(
+                f"The model takes a normalised float batch of shape (N, H, W, {self.preprocessing.bands}), "
+                f"not {batch.dtype} {batch.shape}. Make one with model.preprocess(images)."
+            )
+        precision = precisions.resolve(settings.check(settings.Precision, precision, "precision"))
+        return self._compiled(self.variables, batch, paths=paths, precision=precision)
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        # Equal graphs share one program. A user's module need not be hashable, so it gets its own.
+        if self.graph:
+            return functools.partial(_infer_graph, self.graph)
+        return jax.jit(functools.partial(infer, self.network), static_argnames=("paths", "precision"))
+
+
+def infer(
+    network: Graph | nn.Module,
+    variables: dict[str, Any],
+    batch: Any,
+    paths: tuple[str, ...] | None = None,
+    precision: str = "float32",
+) -> dict[str, jax.Array]:
+    """The main output, or those at `paths`, in inference mode, as float32. To be called under `jit`."""
+    with options.using(options.Options(platform=jax.default_backend())), precisions.products(precision):
+        batch = precisions.cast(batch, precision)
+        if isinstance(network, Graph):
+            outputs: Any = Replay(network).apply(variables, batch, outputs=paths or list(network.outputs)[:1])
+        else:
+            result = network.apply(variables, batch, **calling.mode_arguments(network, False))
+            outputs = dict(list(calling.named(result).items())[:1])
+    return {name: plain.widen(value) for name, value in outputs.items()}
+
+
+_infer_graph = jax.jit(infer, static_argnames=("network", "paths", "precision"))

@@ -1,0 +1,137 @@
+"""Typed settings. One class serves Python keywords, flags and the config file, with the same checks."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from jaxres.errors import JaxresError, suggestion
+
+
+def _listed(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _rules(value: Any) -> Any:
+    """Accepts a mapping, or texts of the form `LEFT=RIGHT` or `LEFT -> RIGHT`."""
+    if isinstance(value, Mapping):
+        return value
+    rules = {}
+    for text in _listed(value):
+        left, separator, right = str(text).rpartition("->" if "->" in str(text) else "=")
+        if not separator:
+            raise ValueError(f"'{text}' has no '='; write each rule as PATH=VALUE")
+        rules[left.strip()] = right.strip()
+    return rules
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _pair(value: Any) -> Any:
+    values = list(_listed(value.lower().split("x") if isinstance(value, str) else value))
+    return values * 2 if len(values) == 1 else values
+
+
+LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Listed = BeforeValidator(_listed)
+Rules = BeforeValidator(_rules)
+PathText = Annotated[str, BeforeValidator(_text)]
+Patterns = Annotated[tuple[str, ...], Listed]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(gt=0)]
+Side = Annotated[int, Field(gt=0, le=16384)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_pair)]
+Precision = Annotated[Literal["auto", "float32", "bfloat16", "float16"], LowerCase]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+Channels = Literal["rgb", "bgr", "gray", "raw"]
+
+
+def option(default: Any, metavar: str, description: str) -> Any:
+    """A field, with what `--help` shows of it."""
+    return Field(default=default, title=metavar, description=description)
+
+
+def flag(name: str) -> str:
+    """The command-line flag of a keyword."""
+    return "--" + name.replace("_", "-")
+
+
+def check(kind: Any, value: Any, name: str = "") -> Any:
+    """Returns `value` as the type `kind`, or says what is wrong with it."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[-1]
+        field = name or str(problem["loc"][0] if problem["loc"] else "")
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not field:
+            raise JaxresError(reason) from None
+        shown = flag(field) if isinstance(kind, type) and issubclass(kind, Settings) else field
+        given = repr(problem["input"])[:80]
+        raise JaxresError(f"{shown} cannot be {given}: {reason[0].lower()}{reason[1:]}.") from None
+
+
+class Settings(pydantic.BaseModel):
+    """A frozen group of options. A keyword that is None takes its default."""
+
+    model_config = pydantic.ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """The group's settings among these keywords."""
+        own = {key: value for key, value in keywords.items() if key in cls.model_fields and value is not None}
+        settings: Self = check(cls, own)
+        return settings
+
+
+def refuse_unknown(keywords: Mapping[str, Any], *groups: type[Settings]) -> None:
+    """Refuses a keyword that belongs to none of the groups."""
+    known = [name for group in groups for name in group.model_fields]
+    for name in keywords:
+        if name not in known:
+            raise JaxresError(f"Unknown option '{name}'.{suggestion(name, known) or ' Leave it out.'}")
+
+
+class Hints(Settings):
+    """What a checkpoint does not say, or says wrongly."""
+
+    mean: Annotated[tuple[pydantic.FiniteFloat, ...], Listed] | None = option(
+        None, "X", "mean to subtract, in 0-255 units and the model's channel order"
+    )
+    std: Annotated[tuple[Positive, ...], Listed] | None = option(
+        None, "X", "deviation to divide by, in 0-255 units"
+    )
+    mean_image: PathText | None = option(None, "FILE", "image to subtract in place of --mean")
+    standardize: bool | None = option(None, "", "normalise each image by its own mean and deviation")
+    channels: Annotated[Channels, LowerCase] | None = option(
+        None, "rgb|bgr", "the model's channel order; also gray, or raw for the file's own bands"
+    )
+    size: Size | None = option(None, "PX", "input size: one number, or HEIGHTxWIDTH")
+    crop: Annotated[float, Field(ge=0.1, le=1)] | None = option(
+        None, "FRACTION", "share of the short side that the centre crop keeps"
+    )
+    interpolation: Annotated[Interpolation, LowerCase] | None = option(
+        None, "NAME", "nearest, bilinear, bicubic, lanczos, box or hamming"
+    )
+    classes: Any = option(None, "FILE", "class names, one on each line, in the head's order")
+    dialect: Annotated[str, LowerCase] | None = option(None, "NAME", "read the tensor names as this dialect's")
+    prefix: str | None = option(None, "TEXT", "where a file holds several networks, the prefix of one")
+
+    @classmethod
+    def only(cls, keywords: Mapping[str, Any]) -> "Hints":
+        """The hints among keywords that may hold nothing else."""
+        refuse_unknown(keywords, cls)
+        return cls.of(keywords)
+
+
+class Inference(Settings):
+    """How a model is run over many images."""
+
+    batch_size: Count = option(32, "N", "images in one pass; it does not change the result")
+    precision: Precision = option("float32", "NAME", "auto, float32, bfloat16 or float16")

@@ -1,0 +1,1 @@
+"""Changes to trees and models in memory. Each returns a new value."""

@@ -1,0 +1,53 @@
+"""Folding batch norm into the layer before it."""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+from jaxres import layers
+from jaxres.model import Model
+from jaxres.surgery import trees
+from jaxres.surgery.head import with_graph
+
+
+def fold_batch_norm(model: Model) -> Model:
+    """The same function in inference mode, without the batch norms that follow a convolution or dense layer.
+
+    A batch norm stays if anything else reads its input, as in a pre-activation block.
+    """
+    graph, flat = model.require_graph("fold batch norm"), trees.flatten(model.variables)
+    reads = collections.Counter([*(name for node in graph.nodes for name in node.inputs), *graph.outputs.values()])
+    folded, changed, nodes = {}, {}, dict(graph.by_name)
+
+    def value(key: str, default: float = 0.0) -> np.ndarray:
+        return np.asarray(flat.get(key, default), np.float64)
+
+    for norm in graph.nodes:
+        before = graph.by_name.get(norm.inputs[0])
+        if not isinstance(norm.layer, layers.BatchNorm) or before is None or reads[before.name] > 1:
+            continue
+        if not isinstance(before.layer, layers.Conv | layers.Dense):
+            continue
+        kernel, nodes[before.name] = value(f"params/{before.name}/kernel"), before.changed(bias=True)
+        if (epsilon := getattr(before.layer, "standardize", None)) is not None:
+            kernel = (kernel - kernel.mean((0, 1, 2))) / np.sqrt(kernel.var((0, 1, 2)) + epsilon)
+            nodes[before.name] = before.changed(bias=True, standardize=None)
+        deviation = np.sqrt(value(f"batch_stats/{norm.name}/var") + norm.layer.epsilon)
+        gain = value(f"params/{norm.name}/scale", 1.0) / deviation
+        centred = value(f"params/{before.name}/bias") - value(f"batch_stats/{norm.name}/mean")
+        changed[f"params/{before.name}/kernel"] = kernel * gain
+        changed[f"params/{before.name}/bias"] = centred * gain + value(f"params/{norm.name}/bias")
+        folded[norm.name] = before.name
+        del nodes[norm.name]
+
+    graph = dataclasses.replace(
+        graph,
+        nodes=tuple(
+            dataclasses.replace(node, inputs=tuple(folded.get(name, name) for name in node.inputs))
+            for node in nodes.values()
+        ),
+        outputs={output: folded.get(name, name) for output, name in graph.outputs.items()},
+        taps={path: folded.get(name, name) for path, name in graph.taps.items()},
+    )
+    return with_graph(model, graph, {key: array.astype(np.float32) for key, array in changed.items()})

@@ -1,0 +1,81 @@
+"""Finding what a restore left unexplained, and the rule that would explain it."""
+
+import collections
+import shlex
+from collections.abc import Mapping
+
+from jaxres import paths
+from jaxres.errors import some
+from jaxres.surgery.report import TAKEN, RestoreError, RestoreReport
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def refuse_gaps(report: RestoreReport, target: Shapes, unused: Shapes, strict: bool) -> None:
+    """Raises if nothing was restored or, when `strict`, if a gap is left.
+
+    An unused source tensor is a gap only inside a part that the target has: a ResNet-34's third block
+    is one when the target is a ResNet-18, and a head is none when the target is a backbone.
+
+    Args:
+        report: the restore's account.
+        target: the shape of every target path.
+        unused: the shape of every unused source tensor, by its path after renaming.
+        strict: whether gaps are errors.
+    """
+    parts = {path.split("/")[0] for path in target}
+    stray = [path for path in unused if path.split("/")[0] in parts]
+    missing, clashes = report["missing"], report["shape clash"]
+    nothing = not any(report.counts[status] for status in TAKEN)
+    if not nothing and not (strict and (missing or clashes or stray)):
+        return
+
+    everything = [*target, *unused]
+    problems = ["Nothing was restored." if nothing else "The restore is incomplete."]
+    if missing:
+        problems.append(f"The source lacks {some(paths.summarize(missing, everything))} ({len(missing)} tensors).")
+    if clashes:
+        shown = [f"{path} ({row.detail})" for row, path in report.paths().items() if row.status == "shape clash"]
+        problems.append(f"Shapes differ at {some(shown, 3)}.")
+    if left := list(unused) if missing else stray:
+        problems.append(f"The target has no place for {some(paths.summarize(left, everything))}.")
+
+    if renames := _guess_renames({path: target[path] for path in missing}, unused, everything):
+        flags = " ".join(shlex.quote(f"{old}={new}") for old, new in renames.items())
+        fix = f"The shapes fit under other names: add rename={renames!r} (--rename {flags})."
+    elif nothing:
+        fix = "Compare the names with `jaxres inspect --tensors`, and add rename rules or remove skip rules."
+    else:
+        skips = paths.summarize([*missing, *clashes, *stray], everything)
+        fix = (
+            f"If that is intended, add skip={skips!r} (--skip {shlex.join(skips)}), or pass"
+            if len(skips) <= 16
+            else "If that is intended, add skip rules for those paths, or pass"
+        ) + " strict=False (--no-strict) to take whatever matches in name and shape."
+    raise RestoreError(" ".join([*problems, fix]), report)
+
+
+def _guess_renames(missing: Shapes, unused: Shapes, everything: list[str]) -> dict[str, str]:
+    """Prefix replacements that turn unused tensors into missing ones of the same shape, best first."""
+    by_end = collections.defaultdict(list)
+    for path, shape in unused.items():
+        by_end[path.rpartition("/")[2], shape].append(path)
+    pairs: dict[tuple[str, str], set[tuple[str, str]]] = collections.defaultdict(set)
+    for path, shape in missing.items():
+        for other in by_end[path.rpartition("/")[2], shape][:200]:
+            old, new = other.split("/"), path.split("/")
+            while old and new and old[-1] == new[-1]:
+                del old[-1], new[-1]
+            pairs["/".join(old), "/".join(new)].add((other, path))
+
+    sizes = collections.Counter(prefix for path in everything for prefix in paths.prefixes(path))
+    rules: dict[str, str] = {}
+    used: set[str] = set()
+    for (old_prefix, new_prefix), matched in sorted(pairs.items(), key=lambda item: -len(item[1]))[:200]:
+        names = {name for pair in matched for name in pair}
+        # A rule must account for most of what it moves or of what it fills, or it is a coincidence.
+        convincing = 2 * len(matched) > min(sizes[old_prefix] or len(unused), sizes[new_prefix] or len(missing))
+        if convincing and not names & used and len(rules) < 8:
+            rules |= {old_prefix: new_prefix} if old_prefix else {"**": f"{new_prefix}/**"}
+            used |= names
+    return rules

@@ -1,0 +1,100 @@
+"""A model's end: a new head, or none."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxres import layers
+from jaxres.errors import JaxresError, some
+from jaxres.graph import weights
+from jaxres.graph.graph import Graph, Node
+from jaxres.model import Model
+from jaxres.surgery import classes as class_names
+from jaxres.surgery import trees
+
+_NEW_ROW_STD = 0.01
+
+
+def with_graph(model: Model, graph: Graph, changed: Mapping[str, Any] | None = None, **more: Any) -> Model:
+    """The model with another graph and the variables that it declares, from `changed` or else its own."""
+    flat = trees.flatten(model.variables) | dict(changed or {})
+    variables = trees.nest({key: flat[key] for key in weights.declared(graph, model.preprocessing.size)})
+    return model.replace(network=graph, variables=jax.device_put(variables), **more)
+
+
+def classifiers(graph: Graph) -> list[Node]:
+    """The layer that sets the class count of each output, the main one first. A backbone has none."""
+    if "logits" not in graph.outputs:
+        return []
+    found = {}
+    for name in graph.outputs.values():
+        node = graph.by_name.get(name)
+        while node and isinstance(node.layer, _KEEPS_CLASSES):
+            node = graph.by_name.get(node.inputs[0])
+        if node and isinstance(node.layer, layers.Dense | layers.Conv):
+            found[node.name] = node
+        elif not found:
+            return []
+    main = next(iter(found.values())).layer
+    return [node for node in found.values() if node.layer.settings()["features"] == main.settings()["features"]]
+
+
+_KEEPS_CLASSES = (layers.GlobalPool, layers.AvgPool, layers.Flatten, layers.Resize, layers.Scale)
+
+
+def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -> Model:
+    """The model with a head for other classes. A backbone gets a global pool and a dense head.
+
+    Args:
+        model: any model with a graph.
+        classes: the new names, or only their number. A class that the old head has keeps its weights.
+        seed: for the other classes' weights, which start small.
+    """
+    graph, names = model.require_graph("replace the head"), _names(classes)
+    count = len(names) if names else int(classes)  # type: ignore[arg-type]
+    shared = class_names.find(names, model.classes) if names and model.classes else {}
+    if not classifiers(graph):
+        graph, shared = _add_head(graph), {}
+    heads = classifiers(graph)
+    graph = graph.with_nodes(*(node.changed(features=count) for node in heads))
+
+    rng, old, new = np.random.default_rng(seed), trees.flatten(model.variables), {}
+    rows = [index for index, name in enumerate(names or ()) if name in shared]
+    for key, weight in weights.declared(graph, model.preprocessing.size).items():
+        if any(key.rpartition("/")[0] == f"params/{node.name}" for node in heads):
+            new[key] = rng.normal(0, _NEW_ROW_STD if weight.std else 0, weight.shape).astype(np.float32)
+            if names and rows:
+                new[key][..., rows] = np.asarray(old[key])[..., [shared[names[row]] for row in rows]]
+    return with_graph(model, graph, new, classes=names)
+
+
+def cut(model: Model, path: str) -> Model:
+    """A backbone: the model up to and including `path`, such as "stage3" or "pool"."""
+    return with_graph(model, model.require_graph("cut the model").slice({"features": path}), classes=None)
+
+
+def _names(classes: int | Sequence[str]) -> list[str] | None:
+    if isinstance(classes, numbers.Integral) and classes > 0:
+        return None
+    if isinstance(classes, str | numbers.Number) or not len(classes):
+        raise JaxresError(f"A head needs a list of class names or a positive count, not {classes!r}.")
+    names = [str(name) for name in classes]
+    if repeated := [name for name, times in collections.Counter(names).items() if times > 1]:
+        raise JaxresError(f"The class names repeat {some(repeated)}. Name each class once.")
+    return names
+
+
+def _add_head(graph: Graph) -> Graph:
+    def unused(name: str) -> str:
+        return unused(f"new_{name}") if name in graph.by_name or name in graph.taps else name
+
+    end, added = next(iter(graph.outputs.values())), []
+    if len(graph.shapes()[end]) == 3:
+        added.append(Node(unused("pool"), layers.GlobalPool(parent=None), (end,)))
+    added.append(Node(unused("head"), layers.Dense(1, parent=None), (added[-1].name if added else end,)))
+    return dataclasses.replace(graph, nodes=(*graph.nodes, *added), outputs={"logits": added[-1].name})

@@ -1,0 +1,156 @@
+"""Partial restore: filling a target from a source, with an account of every tensor."""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres import paths
+from jaxres.model import Model
+from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
+from jaxres.surgery import classes, gaps, head, stem, trees
+from jaxres.surgery.report import TAKEN, RestoreReport, Row
+from jaxres.surgery.tensors import Bundle, Entry, is_training_state, squeezed
+
+Adapter = tuple[str, Callable[[np.ndarray], np.ndarray]]
+
+
+def restore(
+    target: Any, source: Bundle, skip: Collection[str], rename: Mapping[str, str], strict: bool
+) -> tuple[Any, RestoreReport]:
+    """Returns the target, a model or a tree, with the source's values, and the report.
+
+    Only the tensors that are taken are read, and only once the whole restore is known to be sound.
+    """
+    model = target if isinstance(target, Model) else None
+    tree = model.variables if model else target
+    wanted = Bundle.of(tree).entries
+    renamed = paths.rename(rename, source.entries)
+    pairs = _pair(wanted, renamed)
+    skipped = _skipped(skip, wanted, renamed)
+
+    rows, adapters = [], {}
+    for key in sorted(wanted, key=paths.natural_order):
+        origin = pairs.get(key)
+        if ("target", key) in skipped:
+            rows.append(Row("skipped", key, origin))
+        elif origin is None:
+            rows.append(Row("missing", key, None))
+        else:
+            if adapter := _adapter(key, wanted[key], source.entries[origin], model, source):
+                adapters[key] = adapter
+            row = _compare(wanted[key], source.entries[origin], adapter, renamed[origin] != origin)
+            rows.append(Row(row[0], key, origin, row[1]))
+    for key in sorted(source.entries.keys() - pairs.values(), key=paths.natural_order):
+        status = "skipped" if ("source", key) in skipped else "unused"
+        rows.append(Row("training state" if is_training_state(key) else status, None, key))
+
+    report, new_paths = RestoreReport(tuple(rows)), paths.paths_of(renamed.values())
+    unused = [row.source for row in rows if row.status == "unused" and row.source]
+    gaps.refuse_gaps(
+        report,
+        {path: wanted[key].shape for key, path in paths.paths_of(wanted).items()},
+        {new_paths[renamed[key]]: source.entries[key].shape for key in unused},
+        strict,
+    )
+
+    taken = {row.target: row.source for row in rows if row.status in TAKEN and row.target and row.source}
+    values, old = source.read(list(taken.values())), trees.flatten(tree)
+    new = {key: _convert(values[origin], old[key], adapters.get(key)) for key, origin in taken.items()}
+    if not model:
+        return trees.update(tree, new), report
+    model, notes = _carry_over(model.replace(variables=trees.update(tree, new)), source, taken)
+    return model, RestoreReport(report.rows, notes)
+
+
+def _pair(wanted: Collection[str], renamed: Mapping[str, str]) -> dict[str, str]:
+    """Maps target keys to source keys: by key, or by path where only one side has collections."""
+    by_key = {new: old for old, new in renamed.items()}
+    pairs = {key: by_key[key] for key in wanted if key in by_key}
+    targets, sources = collections.defaultdict(list), collections.defaultdict(list)
+    for key, path in paths.paths_of(wanted).items():
+        targets[path] += [key] * (key not in pairs)
+    for key, path in paths.paths_of(by_key).items():
+        sources[path] += [by_key[key]] * (key not in pairs)
+    return pairs | {keys[0]: sources[path][0] for path, keys in targets.items() if len(keys) == len(sources[path]) == 1}
+
+
+def _skipped(skip: Collection[str], wanted: Collection[str], renamed: Mapping[str, str]) -> set[tuple[str, str]]:
+    """The skipped keys of each side. A pattern needs a match on only one of them."""
+    sides = {"target": {key: key for key in wanted}, "source": {new: old for old, new in renamed.items()}}
+    found = set()
+    for pattern in skip:
+        hits = {(side, keys[key]) for side, keys in sides.items() for key in paths.matching(pattern, keys)}
+        if not hits:
+            paths.select(pattern, wanted, "skip rule")  # Raises, with the nearest path.
+        found |= hits
+    return found
+
+
+def _compare(want: Entry, have: Entry, adapter: Adapter | None, renamed: bool) -> tuple[str, str]:
+    if adapter:
+        return "adapted", adapter[0]
+    if want.shape != have.shape:
+        return "shape clash", f"source {have.shape}, target {want.shape}"
+    if want.dtype != have.dtype:
+        if any(jnp.issubdtype(entry.dtype, jax.dtypes.prng_key) for entry in (want, have)):
+            return "shape clash", f"source {have.dtype}, target {want.dtype}"
+        return "cast", f"{have.dtype} to {want.dtype}"
+    return "renamed" if renamed else "loaded", ""
+
+
+def _adapter(key: str, want: Entry, have: Entry, model: Model | None, source: Bundle) -> Adapter | None:
+    """How a tensor that does not fit as it is keeps its meaning in the target, if it can."""
+    if len(want.shape) != len(have.shape) and squeezed(want.shape) == squeezed(have.shape):
+        return f"reshaped from {have.shape}", lambda value: value.reshape(want.shape)
+    if not model or not model.graph:
+        return None
+    layer = key.removeprefix("params/").rpartition("/")[0]
+    if want.shape == have.shape and model.classes and source.classes and model.classes != source.classes:
+        if layer in [node.name for node in head.classifiers(model.graph)]:
+            found = classes.find(model.classes, source.classes)
+            if len(found) == len(model.classes) == len(source.classes):
+                order = [found[name] for name in model.classes]
+                return "classes reordered by name", lambda value: value[..., order]
+    elif len(want.shape) == len(have.shape) == 4 and want.shape != have.shape:
+        fits = (*want.shape[:2], want.shape[3]) == (*have.shape[:2], have.shape[3])
+        if fits and layer in [node.name for node in stem.first_convs(model.graph) or ()]:
+            bgr = bool(source.preprocessing and source.preprocessing.channels == "bgr")
+            adapt = functools.partial(stem.adapt_kernel, channels=want.shape[2], from_bgr=bgr)
+            return f"from {have.shape[2]} to {want.shape[2]} input channels", adapt
+    return None
+
+
+def _convert(value: Any, old: Any, adapter: Adapter | None) -> Any:
+    """The value as the same kind of leaf as the one that it replaces."""
+    if trees.is_random_key(value):
+        return value
+    value = adapter[1](np.asarray(value)) if adapter else np.asarray(value)
+    if isinstance(old, jax.Array):
+        return jax.device_put(value.astype(old.dtype, copy=False), old.sharding if old.committed else None)
+    return value.astype(old.dtype) if hasattr(old, "dtype") else type(old)(value)
+
+
+def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[Model, tuple[str, ...]]:
+    """Gives the model the preprocessing and class names of its new weights, where it has none of its own."""
+    notes, own, graph = [], model.preprocessing, model.graph
+    first = (graph and stem.first_convs(graph)) or ()
+    if source.preprocessing and all(f"params/{node.name}/kernel" in taken for node in first):
+        default, theirs = Preprocessing().for_bands(own.bands), source.preprocessing.for_bands(own.bands)
+        for fields in (NORMALIZATION, GEOMETRY):
+            if own.agrees(default, fields):
+                own = own.replace(**{name: getattr(theirs, name) for name in fields})
+        if own != model.preprocessing:
+            notes.append(f"The preprocessing follows the source: {own}.")
+        if not own.agrees(theirs, NORMALIZATION):
+            notes.append(f"The target keeps its own normalisation, but the source's input is {theirs}.")
+    names, heads = model.classes, head.classifiers(graph) if graph else []
+    if source.classes and heads and f"params/{heads[0].name}/kernel" in taken:
+        names = names or source.classes
+        if len(classes.find(names, source.classes)) < len(set(names)) and names != source.classes:
+            notes.append("The head was trained for other class names than the target's; consider skipping it.")
+    return model.replace(preprocessing=own, classes=names), tuple(notes)

@@ -1,0 +1,77 @@
+"""Named tensors that are read only when they are needed."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxres.model import Model
+from jaxres.preprocessing import Preprocessing
+from jaxres.surgery import trees
+
+_TRAINING_STATE = re.compile(
+    r"(^|[/.])(global_step|num_batches_tracked|beta[12]_power|save_counter|\.?OPTIMIZER_SLOT"
+    r"|opt_state|optimizer(_states?|_state_dict|_weights)?)([/.:]|$)"
+    r"|/(Momentum|Adam|Adagrad|Adadelta|RMSProp|Ftrl|ExponentialMovingAverage)(_\d+)?(:0)?$"
+    r"|^(step|epoch|iteration|learning_rate)(:0)?$"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One tensor, whose shape and dtype are known without reading it."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[], Any]
+
+    @classmethod
+    def of(cls, leaf: Any) -> "Entry":
+        """The entry of a value in memory."""
+        array = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+        return cls(tuple(array.shape), array.dtype, lambda: leaf)
+
+    def transposed(self, axes: tuple[int, ...]) -> "Entry":
+        """The entry with its axes in another order."""
+        return Entry(tuple(self.shape[axis] for axis in axes), self.dtype, lambda: self.read().transpose(axes))
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Entry":
+        """The entry with another shape of the same size."""
+        return Entry(shape, self.dtype, lambda: self.read().reshape(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """Tensors by key in Flax's axis order, with what travels with them where that is known.
+
+    Attributes:
+        read_many: reads several entries at once, where that is faster than one by one.
+    """
+
+    entries: Mapping[str, Entry]
+    preprocessing: Preprocessing | None = None
+    classes: list[str] | None = None
+    read_many: Callable[[list[str]], dict[str, Any]] | None = None
+
+    @classmethod
+    def of(cls, value: Any) -> "Bundle":
+        """The bundle of a model or a tree."""
+        if isinstance(value, Model):
+            return cls(cls.of(value.variables).entries, value.preprocessing, value.classes)
+        return cls({key: Entry.of(leaf) for key, leaf in trees.flatten(value).items()})
+
+    def read(self, keys: list[str]) -> dict[str, Any]:
+        """The values of these entries, and of no others."""
+        return self.read_many(keys) if self.read_many else {key: self.entries[key].read() for key in keys}
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a name is a counter's or an optimiser slot's, in any framework."""
+    return bool(_TRAINING_STATE.search(name))
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape without its axes of length 1."""
+    return tuple(n for n in shape if n != 1)
