@@ -4,13 +4,13 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from jaxres.errors import JaxresError, brief
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 Location = str | os.PathLike[str]
 
 _REMOTE_SCHEMES = ("gs://", "s3://", "az://")

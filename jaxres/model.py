@@ -41,7 +41,9 @@ class Model:
         """The logits (a backbone's features) for a normalised NHWC batch, in inference mode."""
         return next(iter(self._infer(batch, None, precision).values()))
 
-    def features(self, batch: Any, paths: str | Sequence[str], precision: str = "float32") -> dict[str, jax.Array]:
+    def features(
+        self, batch: Any, paths: str | Sequence[str], precision: str = "float32"
+    ) -> dict[str, jax.Array]:
         """The outputs of submodules or layers, such as `stage2` or `stage3/block0/conv1`, by path."""
         paths = (paths,) if isinstance(paths, str) else tuple(paths)
         for path in paths:

@@ -104,7 +104,9 @@ def matching(pattern: str, keys: Collection[str]) -> dict[str, int]:
 def _matches(pattern: str, keys: Collection[str], purpose: str) -> dict[str, int]:
     found = matching(pattern, keys)
     if not found:
-        raise JaxresError(f"The {purpose} '{pattern}' matches nothing.{_advice(pattern, paths_of(keys).values())}")
+        raise JaxresError(
+            f"The {purpose} '{pattern}' matches nothing.{_advice(pattern, paths_of(keys).values())}"
+        )
     return found
 
 

@@ -128,8 +128,10 @@ class Preprocessing:
         if pixels.shape[2] == 3:
             return np.asarray(Image.fromarray(pixels).resize(size[::-1], method, box))
         # Band by band, because Pillow takes a second or fourth band for transparency.
-        bands = [Image.fromarray(pixels[..., i]).resize(size[::-1], method, box) for i in range(pixels.shape[2])]
-        return np.stack(bands, axis=-1)
+        bands = [
+            Image.fromarray(pixels[..., i]).resize(size[::-1], method, box) for i in range(pixels.shape[2])
+        ]
+        return np.stack([np.asarray(band) for band in bands], axis=-1)
 
     def fit(self, pixels: Any) -> np.ndarray:
         """One image at `size`, still uint8, as it is evaluated."""
@@ -146,7 +148,9 @@ class Preprocessing:
         bottom, right = top + self.size[0], left + self.size[1]
         if rows * columns > 64 * math.prod(self.size):  # A thin strip: resize only what the crop keeps.
             y, x = height / rows, width / columns
-            return self.resize(pixels, self.size, (left * x, top * y, min(right * x, width), min(bottom * y, height)))
+            return self.resize(
+                pixels, self.size, (left * x, top * y, min(right * x, width), min(bottom * y, height))
+            )
         return self.resize(pixels, (rows, columns))[top:bottom, left:right]
 
     def normalize(self, batch: Any) -> Any:

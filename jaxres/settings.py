@@ -1,6 +1,7 @@
 """Typed settings. One class serves Python keywords, flags and the config file, with the same checks."""
 
 import os
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -42,8 +43,10 @@ Listed = BeforeValidator(_listed)
 Rules = BeforeValidator(_rules)
 PathText = Annotated[str, BeforeValidator(_text)]
 Patterns = Annotated[tuple[str, ...], Listed]
+Renames = Annotated[dict[str, str], Rules]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Whole = Annotated[int, Field(ge=0)]
 Count = Annotated[int, Field(gt=0)]
 Side = Annotated[int, Field(gt=0, le=16384)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_pair)]
@@ -73,7 +76,7 @@ def check(kind: Any, value: Any, name: str = "") -> Any:
         if not field:
             raise JaxresError(reason) from None
         shown = flag(field) if isinstance(kind, type) and issubclass(kind, Settings) else field
-        given = repr(problem["input"])[:80]
+        given = reprlib.repr(problem["input"])
         raise JaxresError(f"{shown} cannot be {given}: {reason[0].lower()}{reason[1:]}.") from None
 
 
@@ -120,7 +123,9 @@ class Hints(Settings):
         None, "NAME", "nearest, bilinear, bicubic, lanczos, box or hamming"
     )
     classes: Any = option(None, "FILE", "class names, one on each line, in the head's order")
-    dialect: Annotated[str, LowerCase] | None = option(None, "NAME", "read the tensor names as this dialect's")
+    dialect: Annotated[str, LowerCase] | None = option(
+        None, "NAME", "read the tensor names as this dialect's"
+    )
     prefix: str | None = option(None, "TEXT", "where a file holds several networks, the prefix of one")
 
     @classmethod

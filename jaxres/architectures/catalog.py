@@ -59,13 +59,17 @@ def build(name: str, num_classes: int, **options: Any) -> tuple[nn.Module, int]:
     """
     fields, size = _parse(name.casefold().replace("-", "_").replace("resnet_", "resnet"), name)
     fields |= options | {"num_classes": num_classes}
-    sizes, style, own = ({k: fields.pop(k) for k in _fields(kind) if k in fields} for kind in (_Sizes, Style, ResNet))
+    sizes, style, own = (
+        {k: fields.pop(k) for k in _fields(kind) if k in fields} for kind in (_Sizes, Style, ResNet)
+    )
     for unknown in fields:
         known = [*_fields(_Sizes), *_fields(Style), *_fields(ResNet)]
         raise JaxresError(f"Unknown option '{unknown}' for {name}.{suggestion(unknown, known)}")
     types = {field.name: field.type for field in dataclasses.fields(ResNet)}
     own = {"stages": settings.check(_Sizes, sizes).stages(), "style": settings.check(Style, style), **own}
-    return ResNet(**{key: settings.check(types[key], value, key) for key, value in own.items()}, parent=None), size
+    return ResNet(
+        **{key: settings.check(types[key], value, key) for key, value in own.items()}, parent=None
+    ), size
 
 
 def _fields(kind: Any) -> Sequence[str]:
@@ -76,7 +80,12 @@ def _parse(name: str, as_typed: str) -> tuple[dict[str, Any], int]:
     """Reads timm's names for ImageNet networks, `resnetN` for CIFAR's, and `wrnDEPTH_WIDTH`."""
     if (match := re.fullmatch(r"resnet(v2_)?(\d+)", name)) and int(match[2]) in _CIFAR_DEPTHS:
         sizes = {"depths": (int(match[2]) // 6,) * 3, "widths": (16, 32, 64)}
-        return {**sizes, **_CIFAR_STEM, "preact": bool(match[1]), "shortcut": "conv" if match[1] else "pad"}, 32
+        return {
+            **sizes,
+            **_CIFAR_STEM,
+            "preact": bool(match[1]),
+            "shortcut": "conv" if match[1] else "pad",
+        }, 32
     if (match := re.fullmatch(r"wrn_?(\d\d)_(\d\d?)", name)) and int(match[1]) % 6 == 4:
         widths = tuple(width * int(match[2]) for width in (16, 32, 64))
         return {"depths": (int(match[1]) // 6,) * 3, "widths": widths, **_CIFAR_STEM, "preact": True}, 32

@@ -22,7 +22,7 @@ class Style:
         shortcut_norm: whether a projection is normalised. It never is with `preact`.
         groups: groups of the bottleneck's 3x3 (ResNeXt).
         squeeze: the width of squeeze-and-excitation, as a share of the block's; 0 for none.
-        standardize: the epsilon of weight standardisation (Big Transfer); None for none.
+        standardize_weights: the epsilon of weight standardisation (Big Transfer); None for none.
     """
 
     preact: bool = False
@@ -33,13 +33,15 @@ class Style:
     squeeze: float = 0.0
     norm: Literal["batch", "group"] = "batch"
     epsilon: float = 1e-5
-    standardize: float | None = None
+    standardize_weights: float | None = None
     activation: str = "relu"
     padding: Literal["symmetric", "same"] = "symmetric"
 
     def conv(self, x: Any, name: str, width: int, kernel: int, stride: int = 1, **more: Any) -> Any:
         """Applies a convolution."""
-        layer = layers.Conv(width, kernel, stride, self.padding, standardize=self.standardize, name=name, **more)
+        layer = layers.Conv(
+            width, kernel, stride, self.padding, standardize=self.standardize_weights, name=name, **more
+        )
         return layer(x)
 
     def normalize(self, x: Any, name: str, train: bool) -> Any:
@@ -49,7 +51,9 @@ class Style:
 
     def activate(self, x: Any, suffix: object, train: bool) -> Any:
         """Applies a normalisation and the activation."""
-        return layers.Activation(self.activation, name=f"act{suffix}")(self.normalize(x, f"norm{suffix}", train))
+        return layers.Activation(self.activation, name=f"act{suffix}")(
+            self.normalize(x, f"norm{suffix}", train)
+        )
 
 
 class SqueezeExcite(nn.Module):
@@ -89,13 +93,17 @@ class _Block(nn.Module):
         y = style.activate(x, 1, train) if style.preact else x
         if self.project:
             source = x if style.shortcut.endswith("pad") else y
-            x = Shortcut(self.widths[-1], self.stride, self.dilation, self.dilate, style, name="shortcut")(source, train)
+            x = Shortcut(self.widths[-1], self.stride, self.dilation, self.dilate, style, name="shortcut")(
+                source, train
+            )
         elif stride > 1:
             x = layers.Subsample(stride, name="subsample")(x)
 
         for i, (width, kernel) in enumerate(zip(self.widths, self.kernels, strict=True), start=1):
             groups = style.groups if (i, len(self.kernels)) == (2, 3) else 1
-            y = style.conv(y, f"conv{i}", width, kernel, stride if i == strided else 1, dilation=dilation, groups=groups)
+            y = style.conv(
+                y, f"conv{i}", width, kernel, stride if i == strided else 1, dilation=dilation, groups=groups
+            )
             if i == strided and self.dilate:
                 dilation *= self.stride
             if i < len(self.kernels):
@@ -222,7 +230,9 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Any, train: bool = False) -> Any:
-        x = Stem(self.stem, self.stem_kernel, self.stem_stride, self.stem_pool, self.style, name="stem")(x, train)
+        x = Stem(self.stem, self.stem_kernel, self.stem_stride, self.stem_pool, self.style, name="stem")(
+            x, train
+        )
         strides = [self.first_stride] + [2] * (len(self.stages) - 1)
         if self.style.stride == "end":
             strides = [*strides[1:], 1]

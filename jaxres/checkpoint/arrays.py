@@ -37,7 +37,9 @@ def write(folder: files.Path, flat: Mapping[str, Any]) -> Index:
         | ({"random_key": str(jax.random.key_impl(flat[key]))} if trees.is_random_key(flat[key]) else {})
         for key, array in arrays.items()
     }
-    stored = trees.nest({key: array for key, array in arrays.items() if array.size})  # Orbax takes no empty array.
+    stored = trees.nest(
+        {key: array for key, array in arrays.items() if array.size}
+    )  # Orbax takes no empty array.
     with files.writing(folder), _staged(folder) as local:
         local.mkdir(parents=True, exist_ok=True)
         if stored:
@@ -70,11 +72,13 @@ def read(folder: files.Path, index: Index, keys: list[str] | None = None) -> dic
             raise _damaged(folder, _cause(error)) from error
     leaves = {}
     for key, tensor in tensors.items():
-        array = np.asarray(found[key]) if key in found else np.zeros(tensor["shape"], jnp.dtype(tensor["dtype"]))
+        array = (
+            np.asarray(found[key]) if key in found else np.zeros(tensor["shape"], jnp.dtype(tensor["dtype"]))
+        )
         if (list(array.shape), _checksum(array)) != (tensor["shape"], tensor["crc32"]):
             raise _damaged(folder, f"{key} is not what was saved")
         impl = tensor.get("random_key")
-        leaves[key] = jax.random.wrap_key_data(array, impl=impl) if impl else array
+        leaves[key] = jax.random.wrap_key_data(jnp.asarray(array), impl=impl) if impl else array
     return leaves
 
 
@@ -104,7 +108,7 @@ def _staged(folder: files.Path) -> Iterator[files.Path]:
 
 
 def _sizes(folder: files.Path) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for child in folder.iterdir():
         if child.is_dir():
             sizes |= {f"{child.name}/{name}": size for name, size in _sizes(child).items()}
@@ -114,7 +118,7 @@ def _sizes(folder: files.Path) -> dict[str, int]:
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def _cause(error: BaseException) -> str:

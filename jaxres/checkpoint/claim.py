@@ -77,7 +77,9 @@ def _acquire(mine: files.Path, beat: Callable[[], None]) -> None:
                 path.unlink(missing_ok=True)
             return
         mine.unlink(missing_ok=True)
-    raise JaxresError(f"{mine.parent.parent} is being written by {rival}. Wait for it, or choose another --out.")
+    raise JaxresError(
+        f"{mine.parent.parent} is being written by {rival}. Wait for it, or choose another --out."
+    )
 
 
 def _owner(path: files.Path, beat: Callable[[], None]) -> str | None:
@@ -117,6 +119,8 @@ def _machine() -> str:
 def _started(pid: int) -> float | None:
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
+        return (
+            None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
+        )
     except psutil.Error:
         return None

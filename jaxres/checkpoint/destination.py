@@ -73,4 +73,6 @@ def open_model(folder: files.Path) -> model_folder.Saved | None:
     except JaxresError:
         if not model_folder.holds_model(folder / INCOMING):
             raise
-    return model_folder.open_folder(folder / INCOMING) if model_folder.holds_model(folder / INCOMING) else None
+    return (
+        model_folder.open_folder(folder / INCOMING) if model_folder.holds_model(folder / INCOMING) else None
+    )

@@ -14,7 +14,9 @@ VERSION = 1
 def write(path: files.Path, contents: Mapping[str, Any]) -> None:
     """Writes `model.json`, `run.json` or their like; the format is named after the file."""
     with files.writing(path):
-        files.write_json(path, {"format": _format(path), "version": VERSION, "jaxres": __version__, **contents})
+        files.write_json(
+            path, {"format": _format(path), "version": VERSION, "jaxres": __version__, **contents}
+        )
 
 
 def is_ours(path: files.Path) -> bool:

@@ -66,7 +66,9 @@ def write(model: Model, folder: files.Path) -> None:
     items = {"variables": arrays.write(folder / "variables", trees.flatten(model.variables))}
     if model.preprocessing.mean_image is not None:
         items["mean_image"] = arrays.write(folder / "mean_image", {"image": model.preprocessing.mean_image})
-    manifest.write(folder / MANIFEST, describe(model) | {"structure": _structure(model.variables), "items": items})
+    manifest.write(
+        folder / MANIFEST, describe(model) | {"structure": _structure(model.variables), "items": items}
+    )
 
 
 def remove(folder: files.Path) -> None:
@@ -81,13 +83,17 @@ def open_folder(folder: files.Path) -> Saved:
     """Opens a model folder, checking that all of its files are there in full."""
     contents = manifest.read(folder / MANIFEST)
     if "items" not in contents:
-        raise arrays.DamagedError(f"Saving {folder} was interrupted. Save it again, or use another checkpoint.")
+        raise arrays.DamagedError(
+            f"Saving {folder} was interrupted. Save it again, or use another checkpoint."
+        )
     try:
         index = contents["items"]["variables"]
         arrays.check_sizes(folder / "variables", index)
         fields = dict(contents["preprocessing"])
         if "mean_image" in contents["items"]:
-            fields["mean_image"] = arrays.read(folder / "mean_image", contents["items"]["mean_image"])["image"]
+            fields["mean_image"] = arrays.read(folder / "mean_image", contents["items"]["mean_image"])[
+                "image"
+            ]
         read = functools.partial(arrays.read, folder / "variables", index)
         entries = {key: _entry(key, tensor, read) for key, tensor in index["tensors"].items()}
         bundle = Bundle(entries, settings.check(Preprocessing, fields), contents["classes"], read)

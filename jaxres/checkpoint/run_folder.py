@@ -87,11 +87,17 @@ class RunFolder:
             try:
                 state = arrays.read(folder / "state", manifest.read(folder / "step.json")["items"]["state"])
                 variables = _read(folder / "model")
-                best_variables = variables if best == step else _read(self._step(best) / "model") if best else {}
+                best_variables = (
+                    variables if best == step else _read(self._step(best) / "model") if best else {}
+                )
                 return Stored(progress, variables, state, best_variables)
             except DamagedError as error:
                 console.say(f"Passing over the checkpoint of step {step}. {error}")
         return None
+
+    def newest_step(self) -> int:
+        """The step of the newest committed checkpoint, or 0."""
+        return next((step for step, _ in self._committed()), 0)
 
     def finish(self, best: Model, last: Model, result: Mapping[str, Any]) -> None:
         """Writes the final models, and then the result, which marks the run as finished."""

@@ -28,7 +28,9 @@ def assemble(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[
     if stem is None or len(stem.shape) != 4:
         raise JaxresError("it lacks the stem's convolution")
     head = tensors.get("params/head/kernel")
-    module, _ = catalog.build("resnet18", head.shape[-1] if head else 0, **(_structure(tensors) | dict(options)))
+    module, _ = catalog.build(
+        "resnet18", head.shape[-1] if head else 0, **(_structure(tensors) | dict(options))
+    )
     graph = fit(trace(module, stem.shape[2]), tensors)
     return graph, check(graph, tensors, (224, 224))
 
@@ -104,5 +106,7 @@ def _fit_node(node: Node, shape: Shape, tensors: Tensors) -> Node:
     if kernel and isinstance(node.layer, layers.Conv) and len(kernel.shape) == 4 and all(kernel.shape):
         height, width, inputs, features = kernel.shape
         size = height if height == width else (height, width)
-        return node.changed(features=features, kernel=size, groups=max(shape[-1] // inputs, 1), bias=has("bias"))
+        return node.changed(
+            features=features, kernel=size, groups=max(shape[-1] // inputs, 1), bias=has("bias")
+        )
     return node

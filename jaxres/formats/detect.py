@@ -26,7 +26,7 @@ def open_tensors(path: files.Path) -> TensorFile:
         raise JaxresError(f"{path} {_what_it_is(start)}")
     beside = {field: path.parent / name for field, name in SIDECARS.items()}
     sidecars = {field: files.read_json(file) for field, file in beside.items() if file.exists()}
-    return dataclasses.replace(reader.read(_local(path)), **sidecars)  # type: ignore[arg-type]
+    return dataclasses.replace(reader.read(_local(path)), **sidecars)
 
 
 def _choose(folder: files.Path) -> files.Path:

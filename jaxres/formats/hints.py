@@ -16,7 +16,9 @@ from jaxres.settings import Hints
 def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
     """The preprocessing with each hint in place of what it overrides."""
     plain = ("size", "interpolation", "standardize", "channels")
-    changes: dict[str, Any] = {name: getattr(hints, name) for name in plain if getattr(hints, name) is not None}
+    changes: dict[str, Any] = {
+        name: getattr(hints, name) for name in plain if getattr(hints, name) is not None
+    }
     if hints.channels and {"gray": 1, "raw": stated.bands}.get(hints.channels, 3) != stated.bands:
         raise JaxresError(
             f"--channels {hints.channels} does not fit a model with {stated.bands} input channels. "
@@ -65,4 +67,6 @@ def _read_mean_image(path: files.Path, bgr: bool) -> np.ndarray:
             image = np.atleast_3d(np.asarray(Image.open(io.BytesIO(data))))[..., :: -1 if bgr else 1]
         return np.ascontiguousarray(image, np.float32)
     except (OSError, ValueError) as error:
-        raise JaxresError(f"Cannot read the mean image {path} ({brief(error)}). Give a .npy file or a picture.") from error
+        raise JaxresError(
+            f"Cannot read the mean image {path} ({brief(error)}). Give a .npy file or a picture."
+        ) from error

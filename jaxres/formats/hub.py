@@ -8,7 +8,19 @@ from jaxres.errors import JaxresError, brief
 from jaxres.formats import detect
 
 _ID = re.compile(r"(?:hf[_-]hub:|hf:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
-_FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".h5", ".keras", ".onnx", ".npz", ".caffemodel")
+_FILE_ENDINGS = (
+    ".safetensors",
+    ".pt",
+    ".pth",
+    ".th",
+    ".bin",
+    ".ckpt",
+    ".h5",
+    ".keras",
+    ".onnx",
+    ".npz",
+    ".caffemodel",
+)
 _IMAGENET_NAMES = "microsoft/resnet-50"
 _TIMEOUT_SECONDS = 15
 
@@ -39,7 +51,9 @@ def download(text: str) -> files.Path:
                 "Download its checkpoint and give that file's path."
             )
         names = [*(sidecar for sidecar in detect.SIDECARS.values() if sidecar in present), name]
-        return files.Path([huggingface_hub.hf_hub_download(repo, name, revision=revision) for name in names][-1])
+        return files.Path(
+            [huggingface_hub.hf_hub_download(repo, name, revision=revision) for name in names][-1]
+        )
     except JaxresError:
         raise
     except Exception as error:  # The HTTP library, and with it the errors, differ between the hub's versions.
@@ -66,7 +80,8 @@ def imagenet_names() -> list[str] | None:
     try:
         config = _cached(_IMAGENET_NAMES, "config.json", None)
         if not config:
-            huggingface_hub.model_info(_IMAGENET_NAMES, timeout=_TIMEOUT_SECONDS)  # Fails fast, without retries.
+            # Without a network this fails at once, where a download would retry for minutes.
+            huggingface_hub.model_info(_IMAGENET_NAMES, timeout=_TIMEOUT_SECONDS)
             config = files.Path(huggingface_hub.hf_hub_download(_IMAGENET_NAMES, "config.json"))
         labels = files.read_json(config)["id2label"]
         return [labels[str(index)] for index in range(1000)]

@@ -24,14 +24,14 @@ class Network:
 
     Attributes:
         tensors: by our keys, in the shapes that the graph declares.
-        unused: the file's names that are neither the network's nor training state.
+        others: the file's other names.
     """
 
     dialect: str
     graph: Graph
     tensors: Mapping[str, Entry]
     conventions: Conventions
-    unused: list[str]
+    others: list[str]
 
 
 def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
@@ -45,10 +45,14 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     found = [(dialect, prefix) for dialect in dialects for prefix in dialect.prefixes(file.entries)]
     prefixes = sorted({prefix for _, prefix in found})
     if hints.prefix is not None and found:
-        found = [(dialect, prefix) for dialect, prefix in found if prefix.strip("./") == hints.prefix.strip("./")]
+        found = [
+            (dialect, prefix) for dialect, prefix in found if prefix.strip("./") == hints.prefix.strip("./")
+        ]
         if not found:
             choices = some([repr(prefix) for prefix in prefixes])
-            raise JaxresError(f"{label} has no network under '{hints.prefix}'. Give --prefix one of {choices}.")
+            raise JaxresError(
+                f"{label} has no network under '{hints.prefix}'. Give --prefix one of {choices}."
+            )
     try:
         timm.refuse_unknown_architecture(file.config)
         if not found:
@@ -66,8 +70,13 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
         raise UnrecognisedError(str(error)) from error
     if len(prefixes) > 1 and hints.prefix is None:
         others = some([repr(other) for other in prefixes if other != prefix])
-        assumed = {**network.conventions.assumed, "prefix": f"the network under {prefix!r} is meant, not {others}"}
-        return dataclasses.replace(network, conventions=dataclasses.replace(network.conventions, assumed=assumed))
+        assumed = {
+            **network.conventions.assumed,
+            "prefix": f"the network under {prefix!r} is meant, not {others}",
+        }
+        return dataclasses.replace(
+            network, conventions=dataclasses.replace(network.conventions, assumed=assumed)
+        )
     return network
 
 
@@ -77,12 +86,15 @@ def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Netwo
     try:
         conventions = dialect.conventions(file, tensors)
     except (KeyError, TypeError, IndexError, AttributeError, ValueError, ZeroDivisionError) as error:
-        raise JaxresError(f"The config beside {label} is malformed ({brief(error)}). Correct or remove it.") from error
+        raise JaxresError(
+            f"The config beside {label} is malformed ({brief(error)}). Correct or remove it."
+        ) from error
 
     def part(name: str) -> str:
         return re.split(r"[./]", name.removeprefix(prefix))[0]
 
-    unused = [name for name in file.entries if name not in translated and not is_training_state(name)]
+    others = [name for name in file.entries if name not in translated]
+    unused = [name for name in others if not is_training_state(name)]
     parts = {part(name) for name, (key, _) in translated.items() if not key.startswith("params/head/")}
     try:
         # A stranger inside the network's own parts means a variant that would compute something else.
@@ -98,4 +110,4 @@ def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Netwo
             f"as one: {str(error).rstrip('.')}. Use a whole checkpoint of a standard ResNet, or fill a network of "
             "your own from it with jaxres.restore."
         ) from error
-    return Network(dialect.name, graph, tensors, conventions, unused)
+    return Network(dialect.name, graph, tensors, conventions, others)

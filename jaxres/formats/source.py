@@ -35,7 +35,7 @@ class Source:
         bundle: the tensors in Flax's axis order: under our keys if the network is known.
         graph: the network, if it is known; otherwise `problem` says why not.
         assumptions: what no file stated, each with the flag that overrides it.
-        unused: the file's names that are neither the network's nor training state.
+        others: the file's tensors that are not the network's, by path.
         structure: for a jaxres folder, the containers of its variables.
     """
 
@@ -46,34 +46,48 @@ class Source:
     problem: str = ""
     dialect: str | None = None
     assumptions: tuple[str, ...] = ()
-    unused: tuple[str, ...] = ()
+    others: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
     structure: Any = None
+
+    def everything(self) -> Bundle:
+        """The bundle, with the file's other tensors in a collection of their own."""
+        others = {f"other/{path}": entry for path, entry in self.others.items()}
+        return dataclasses.replace(self.bundle, entries={**self.bundle.entries, **others})
 
     def model(self, module: nn.Module | None = None) -> Model:
         """Reads the tensors. `module` is the network of a checkpoint that was saved without a graph."""
         network = self.graph or (module if self.structure else None)
         if network is None or self.bundle.preprocessing is None:
             raise JaxresError(self.problem)
+        return Model(
+            network, jax.device_put(self.variables()), self.bundle.preprocessing, self.bundle.classes
+        )
+
+    def variables(self) -> Any:
+        """Reads the tensors as a tree. Another tool's network comes in float32."""
         flat = self.bundle.read(list(self.bundle.entries))
         if self.structure:
-            variables = model_folder.fill(self.structure, flat)
-        else:
-            variables = trees.nest({key: np.ascontiguousarray(value, np.float32) for key, value in flat.items()})
-        return Model(network, jax.device_put(variables), self.bundle.preprocessing, self.bundle.classes)
+            return model_folder.fill(self.structure, flat)
+        return trees.nest(
+            {k: np.ascontiguousarray(v, np.float32) if self.graph else v for k, v in flat.items()}
+        )
 
 
-def open_source(location: files.Location, hints: Hints) -> Source:
-    """Opens any SOURCE, and works out its network if that can be done."""
+def open_source(location: files.Location, hints: Hints | None) -> Source:
+    """Opens any SOURCE and, unless `hints` is None, works out its network if that can be done."""
     if not isinstance(location, str | os.PathLike):
         raise JaxresError(f"A source is a hub id or a path, not a {type(location).__name__}.")
     label, path = os.fspath(location), files.locate(location)
     saved = destination.open_model(path) if path.is_dir() or not path.exists() else None
     if saved:
-        problem = f"{label} holds a {saved.module}, which has no graph. Open it with jaxres.load(path, module=...)."
+        problem = (
+            f"{label} holds a {saved.module}, which has no graph. Open it with jaxres.load(path, module=...)."
+        )
         source = Source("jaxres", saved.bundle, saved.bundle, saved.graph, problem, structure=saved.structure)
     else:
-        source = _open_foreign(detect.open_tensors(_existing(path, location)), hints, label)
-    return _with_hints(source, hints)
+        file = detect.open_tensors(_existing(path, location))
+        source = _open_foreign(file, hints, label) if hints else _unknown(file, "")
+    return _with_hints(source, hints) if hints else source
 
 
 def _existing(path: files.Path, location: files.Location) -> files.Path:
@@ -84,10 +98,18 @@ def _existing(path: files.Path, location: files.Location) -> files.Path:
         try:
             return hub.download(location)
         except JaxresError as error:
-            raise JaxresError(f"{error}{suggestion(location, [str(path.parent / n) for n in beside])}") from error
+            raise JaxresError(
+                f"{error}{suggestion(location, [str(path.parent / n) for n in beside])}"
+            ) from error
     raise JaxresError(
         f"{os.fspath(location)} does not exist.{suggestion(path.name, beside)} Give a checkpoint file, "
         "a model or run folder, or a hub id such as timm/resnet50.a1_in1k."
+    )
+
+
+def _unknown(file: TensorFile, problem: str) -> Source:
+    return Source(
+        file.format, Bundle(file.entries), Bundle(_as_paths(file, list(file.entries))), problem=problem
     )
 
 
@@ -95,13 +117,15 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
     try:
         network = recognise.recognise(file, hints, label)
     except recognise.UnrecognisedError as error:
-        return Source(file.format, Bundle(file.entries), Bundle(_as_paths(file, list(file.entries))), problem=str(error))
+        return _unknown(file, str(error))
 
     graph, conventions = network.graph, network.conventions
     assumed, classes = dict(conventions.assumed), conventions.classes
-    count = _class_count(graph)
+    count = graph.classes
     if classes and len(classes) != count:
-        assumed |= {"classes": f"the config's {len(classes)} class names are not this head's"} if count else {}
+        assumed |= (
+            {"classes": f"the config's {len(classes)} class names are not this head's"} if count else {}
+        )
         classes = None
     elif not classes and count == 1000 and conventions.imagenet and hints.classes is None:
         classes = hub.imagenet_names()
@@ -121,7 +145,14 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
     )
     bundle = Bundle(network.tensors, preprocessing, classes)
     return Source(
-        file.format, Bundle(file.entries), bundle, graph, "", network.dialect, assumptions, tuple(network.unused)
+        file.format,
+        Bundle(file.entries),
+        bundle,
+        graph,
+        "",
+        network.dialect,
+        assumptions,
+        _as_paths(file, network.others),
     )
 
 
@@ -131,12 +162,8 @@ def _with_hints(source: Source, hints: Hints) -> Source:
         return source
     bundle = dataclasses.replace(bundle, preprocessing=apply_hints.preprocessing(bundle.preprocessing, hints))
     if hints.classes is not None and source.graph:
-        bundle = dataclasses.replace(bundle, classes=apply_hints.classes(hints.classes, _class_count(source.graph)))
+        bundle = dataclasses.replace(bundle, classes=apply_hints.classes(hints.classes, source.graph.classes))
     return dataclasses.replace(source, bundle=bundle)
-
-
-def _class_count(graph: Graph) -> int:
-    return graph.shapes()[graph.outputs["logits"]][-1] if "logits" in graph.outputs else 0
 
 
 def _as_paths(file: TensorFile, names: list[str]) -> Mapping[str, Entry]:

@@ -12,7 +12,7 @@ _TRUE_IN_TRAINING = ("train", "training", "is_training")
 _FALSE_IN_TRAINING = ("deterministic", "use_running_average")
 
 
-def mode_arguments(module: nn.Module, train: bool) -> dict[str, bool]:
+def mode_arguments(module: nn.Module, train: bool) -> dict[str, Any]:
     """The keyword arguments that put a module in training or inference mode."""
     accepted = inspect.signature(type(module).__call__).parameters
     modes = dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)

@@ -10,7 +10,9 @@ from jaxres import layers
 from jaxres.errors import JaxresError, some, suggestion
 from jaxres.layers.base import Layer, Shape
 
-VOCABULARY: dict[str, type[Layer]] = {name: getattr(layers, name) for name in layers.__all__ if name != "Layer"}
+VOCABULARY: dict[str, type[Layer]] = {
+    name: getattr(layers, name) for name in layers.__all__ if name != "Layer"
+}
 IMAGE = "image"
 """The name of a whole network's input."""
 
@@ -48,6 +50,11 @@ class Graph:
     def by_name(self) -> dict[str, Node]:
         """The nodes by name."""
         return {node.name: node for node in self.nodes}
+
+    @property
+    def classes(self) -> int:
+        """The number of logits; 0 for a backbone."""
+        return self.shapes()[self.outputs["logits"]][-1] if "logits" in self.outputs else 0
 
     def resolve(self, path: str) -> str:
         """The node or input that an output name, a submodule path or a layer path stands for."""
@@ -95,10 +102,20 @@ class Graph:
     def to_json(self) -> dict[str, Any]:
         """Plain data that states every setting."""
         nodes = [
-            {"name": n.name, "layer": type(n.layer).__name__, "inputs": n.inputs, "settings": n.layer.settings()}
+            {
+                "name": n.name,
+                "layer": type(n.layer).__name__,
+                "inputs": n.inputs,
+                "settings": n.layer.settings(),
+            }
             for n in self.nodes
         ]
-        return {"inputs": dict(self.inputs), "nodes": nodes, "outputs": dict(self.outputs), "taps": dict(self.taps)}
+        return {
+            "inputs": dict(self.inputs),
+            "nodes": nodes,
+            "outputs": dict(self.outputs),
+            "taps": dict(self.taps),
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Graph":

@@ -58,7 +58,9 @@ def apply_in_training(
             mutable=["batch_stats"],
         )
         flat = traverse_util.flatten_dict(updated, sep="/")
-        return outputs, {k: value for k, value in flat.items() if k.split("/", 1)[1].rpartition("/")[0] in part.by_name}
+        return outputs, {
+            k: value for k, value in flat.items() if k.split("/", 1)[1].rpartition("/")[0] in part.by_name
+        }
 
     if not remat:
         return run(graph, variables, images)

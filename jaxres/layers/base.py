@@ -25,7 +25,9 @@ class Weight:
     def sample(self, key: jax.Array | None = None) -> jax.Array:
         """A starting value."""
         value = jnp.full(self.shape, self.fill, jnp.float32)
-        return value + self.std * jax.random.normal(key, self.shape) if self.std and key is not None else value
+        return (
+            value + self.std * jax.random.normal(key, self.shape) if self.std and key is not None else value
+        )
 
 
 class Symbol(abc.ABC):

@@ -67,7 +67,9 @@ def _max_pool_forward(
     for tap in reversed(range(math.prod(kernel))):
         i, j = divmod(tap, kernel[1])
         limit = (len(x), i + reach[0], j + reach[1], x.shape[3])
-        winner = jnp.where(lax.slice(padded, (0, i, j, 0), limit, (1, *stride, 1)) == y, jnp.int8(tap), winner)
+        winner = jnp.where(
+            lax.slice(padded, (0, i, j, 0), limit, (1, *stride, 1)) == y, jnp.int8(tap), winner
+        )
     return y, (winner, x[:0])  # The empty slice carries the input's size to the backward pass.
 
 
@@ -82,7 +84,9 @@ def _max_pool_backward(
     winner, (_, height, width, channels) = saved[0], saved[1].shape
     rows, columns = (-(-(n + sum(p)) // s) for n, p, s in zip((height, width), pads, stride, strict=True))
     zero = jnp.zeros((), grad.dtype)
-    phases = [[jnp.zeros((len(grad), rows, columns, channels), grad.dtype)] * stride[1] for _ in range(stride[0])]
+    phases = [
+        [jnp.zeros((len(grad), rows, columns, channels), grad.dtype)] * stride[1] for _ in range(stride[0])
+    ]
     for i, j in itertools.product(*map(range, kernel)):
         (down, row), (right, column) = divmod(i, stride[0]), divmod(j, stride[1])
         shift = [(down, rows - grad.shape[1] - down, 0), (right, columns - grad.shape[2] - right, 0)]

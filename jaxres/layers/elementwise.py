@@ -98,5 +98,7 @@ class Dropout(Layer):
             return x
         key = self.make_rng("dropout")
         places = jnp.arange(len(x)) + (jax.lax.axis_index(axis) * len(x) if axis else 0)
-        keep = jax.vmap(lambda i: jax.random.bernoulli(jax.random.fold_in(key, i), 1 - self.rate, x.shape[1:]))
+        keep = jax.vmap(
+            lambda i: jax.random.bernoulli(jax.random.fold_in(key, i), 1 - self.rate, x.shape[1:])
+        )
         return jnp.where(keep(places), x / (1 - self.rate), 0)

@@ -13,7 +13,11 @@ def resolve(precision: str) -> str:
         return precision
     device = jax.local_devices()[0]
     capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
-    return "bfloat16" if device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8) else "float32"
+    return (
+        "bfloat16"
+        if device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+        else "float32"
+    )
 
 
 def products(precision: str) -> contextlib.AbstractContextManager[Any]:

@@ -16,7 +16,12 @@ def pair(value: Pair) -> tuple[int, int]:
 
 
 def resolve(
-    size: tuple[int, ...], kernel: Pair, stride: Pair, padding: Padding, dilation: Pair = 1, ceil: bool = False
+    size: tuple[int, ...],
+    kernel: Pair,
+    stride: Pair,
+    padding: Padding,
+    dilation: Pair = 1,
+    ceil: bool = False,
 ) -> Pads:
     """The explicit padding for a map of this (height, width).
 
@@ -42,7 +47,12 @@ def resolve(
 
 
 def out_size(
-    size: tuple[Any, ...], kernel: Pair, stride: Pair, padding: Padding, dilation: Pair = 1, ceil: bool = False
+    size: tuple[Any, ...],
+    kernel: Pair,
+    stride: Pair,
+    padding: Padding,
+    dilation: Pair = 1,
+    ceil: bool = False,
 ) -> tuple[Any, ...]:
     """The output's (height, width), unknown where the input's is."""
     if None in size:

@@ -44,13 +44,17 @@ class Diff:
             rows += [(name, len(chosen), some(paths.summarize(chosen, everything), 6))] * bool(chosen)
         renames = [f"{old} -> {new}" for old, new in self.renamed.items()]
         reshapes = [f"{path} {old} -> {new}" for path, (old, new) in self.reshaped.items()]
-        rows += [(name, len(c), some(c, 3)) for name, c in (("renamed", renames), ("reshaped", reshapes)) if c]
-        parts = collections.defaultdict(dict)  # type: dict[str, dict[str, float]]
+        rows += [
+            (name, len(c), some(c, 3)) for name, c in (("renamed", renames), ("reshaped", reshapes)) if c
+        ]
+        parts: dict[str, dict[str, float]] = collections.defaultdict(dict)
         for path, change in self.moved.items():
             parts[path.split("/")[0]][path] = change["relative"]
         for part, changes in list(parts.items())[:30]:
             most, median = max(changes, key=changes.__getitem__), np.median(list(changes.values()))
-            rows.append(("moved", len(changes), f"{part}: median {median:.2%}, most {changes[most]:.2%} at {most}"))
+            rows.append(
+                ("moved", len(changes), f"{part}: median {median:.2%}, most {changes[most]:.2%} at {most}")
+            )
         differing = len(everything) - len(self.unchanged) - len(self.renamed)
         caption = f"{differing} tensors differ." if differing else "The tensors are identical."
         return " ".join([caption, *self.other]), rows
@@ -99,9 +103,14 @@ def diff(first: Bundle, second: Bundle) -> Diff:
 def _arrays(bundle: Bundle) -> dict[str, np.ndarray]:
     short = paths.paths_of(bundle.entries)
     uses = collections.Counter(short.values())
-    names = {key: path if uses[path] == 1 else key for key, path in short.items() if not is_training_state(key)}
+    names = {
+        key: path if uses[path] == 1 else key for key, path in short.items() if not is_training_state(key)
+    }
     values = bundle.read(list(names))
-    arrays = {names[key]: trees.to_numpy(values[key]) for key in sorted(names, key=lambda k: paths.natural_order(names[k]))}
+    arrays = {
+        names[key]: trees.to_numpy(values[key])
+        for key in sorted(names, key=lambda k: paths.natural_order(names[k]))
+    }
     return {path: array for path, array in arrays.items() if array.dtype.kind not in "OSU"}
 
 

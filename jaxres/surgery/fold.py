@@ -17,7 +17,9 @@ def fold_batch_norm(model: Model) -> Model:
     A batch norm stays if anything else reads its input, as in a pre-activation block.
     """
     graph, flat = model.require_graph("fold batch norm"), trees.flatten(model.variables)
-    reads = collections.Counter([*(name for node in graph.nodes for name in node.inputs), *graph.outputs.values()])
+    reads = collections.Counter(
+        [*(name for node in graph.nodes for name in node.inputs), *graph.outputs.values()]
+    )
     folded, changed, nodes = {}, {}, dict(graph.by_name)
 
     def value(key: str, default: float = 0.0) -> np.ndarray:

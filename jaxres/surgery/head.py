@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,9 @@ def classifiers(graph: Graph) -> list[Node]:
         elif not found:
             return []
     main = next(iter(found.values())).layer
-    return [node for node in found.values() if node.layer.settings()["features"] == main.settings()["features"]]
+    return [
+        node for node in found.values() if node.layer.settings()["features"] == main.settings()["features"]
+    ]
 
 
 _KEEPS_CLASSES = (layers.GlobalPool, layers.AvgPool, layers.Flatten, layers.Resize, layers.Scale)
@@ -78,10 +80,10 @@ def cut(model: Model, path: str) -> Model:
     return with_graph(model, model.require_graph("cut the model").slice({"features": path}), classes=None)
 
 
-def _names(classes: int | Sequence[str]) -> list[str] | None:
-    if isinstance(classes, numbers.Integral) and classes > 0:
+def _names(classes: Any) -> list[str] | None:
+    if isinstance(classes, numbers.Integral) and int(classes) > 0:
         return None
-    if isinstance(classes, str | numbers.Number) or not len(classes):
+    if isinstance(classes, str) or not isinstance(classes, Collection) or not len(classes):
         raise JaxresError(f"A head needs a list of class names or a positive count, not {classes!r}.")
     names = [str(name) for name in classes]
     if repeated := [name for name, times in collections.Counter(names).items() if times > 1]:

@@ -48,6 +48,12 @@ class RestoreReport:
         """The number of rows of each status."""
         return {status: sum(row.status == status for row in self.rows) for status in STATUSES}
 
+    def taken(self) -> dict[str, str]:
+        """The source's key for each key of the target that was filled."""
+        return {
+            row.target: row.source for row in self.rows if row.status in TAKEN and row.target and row.source
+        }
+
     def paths(self) -> dict[Row, str]:
         """Each row's path: in the target if it is there, otherwise in the source."""
         targets = paths.paths_of([row.target for row in self.rows if row.target])
@@ -62,7 +68,9 @@ class RestoreReport:
         counts, rows = self.counts, []
         for status in filter(counts.get, STATUSES):
             detail = next(row.detail for row in self.rows if row.status == status)
-            rows.append((status, counts[status], some(self.summary(status), 6) + (f"  ({detail})" if detail else "")))
+            rows.append(
+                (status, counts[status], some(self.summary(status), 6) + (f"  ({detail})" if detail else ""))
+            )
         taken, total = sum(counts[status] for status in TAKEN), sum(bool(row.target) for row in self.rows)
         return " ".join([f"Restored {taken} of {total} tensors.", *self.notes]), rows
 

@@ -13,7 +13,7 @@ from jaxres import paths
 from jaxres.model import Model
 from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
 from jaxres.surgery import classes, gaps, head, stem, trees
-from jaxres.surgery.report import TAKEN, RestoreReport, Row
+from jaxres.surgery.report import RestoreReport, Row
 from jaxres.surgery.tensors import Bundle, Entry, is_training_state, squeezed
 
 Adapter = tuple[str, Callable[[np.ndarray], np.ndarray]]
@@ -45,9 +45,11 @@ def restore(
                 adapters[key] = adapter
             row = _compare(wanted[key], source.entries[origin], adapter, renamed[origin] != origin)
             rows.append(Row(row[0], key, origin, row[1]))
+    old_paths = paths.paths_of(source.entries)
     for key in sorted(source.entries.keys() - pairs.values(), key=paths.natural_order):
         status = "skipped" if ("source", key) in skipped else "unused"
-        rows.append(Row("training state" if is_training_state(key) else status, None, key))
+        state = is_training_state(key) or is_training_state(old_paths[key])
+        rows.append(Row("training state" if state else status, None, key))
 
     report, new_paths = RestoreReport(tuple(rows)), paths.paths_of(renamed.values())
     unused = [row.source for row in rows if row.status == "unused" and row.source]
@@ -58,7 +60,7 @@ def restore(
         strict,
     )
 
-    taken = {row.target: row.source for row in rows if row.status in TAKEN and row.target and row.source}
+    taken = report.taken()
     values, old = source.read(list(taken.values())), trees.flatten(tree)
     new = {key: _convert(values[origin], old[key], adapters.get(key)) for key, origin in taken.items()}
     if not model:
@@ -71,15 +73,20 @@ def _pair(wanted: Collection[str], renamed: Mapping[str, str]) -> dict[str, str]
     """Maps target keys to source keys: by key, or by path where only one side has collections."""
     by_key = {new: old for old, new in renamed.items()}
     pairs = {key: by_key[key] for key in wanted if key in by_key}
-    targets, sources = collections.defaultdict(list), collections.defaultdict(list)
+    targets: dict[str, list[str]] = collections.defaultdict(list)
+    sources: dict[str, list[str]] = collections.defaultdict(list)
     for key, path in paths.paths_of(wanted).items():
         targets[path] += [key] * (key not in pairs)
     for key, path in paths.paths_of(by_key).items():
         sources[path] += [by_key[key]] * (key not in pairs)
-    return pairs | {keys[0]: sources[path][0] for path, keys in targets.items() if len(keys) == len(sources[path]) == 1}
+    return pairs | {
+        keys[0]: sources[path][0] for path, keys in targets.items() if len(keys) == len(sources[path]) == 1
+    }
 
 
-def _skipped(skip: Collection[str], wanted: Collection[str], renamed: Mapping[str, str]) -> set[tuple[str, str]]:
+def _skipped(
+    skip: Collection[str], wanted: Collection[str], renamed: Mapping[str, str]
+) -> set[tuple[str, str]]:
     """The skipped keys of each side. A pattern needs a match on only one of them."""
     sides = {"target": {key: key for key in wanted}, "source": {new: old for old, new in renamed.items()}}
     found = set()
@@ -152,5 +159,7 @@ def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[M
     if source.classes and heads and f"params/{heads[0].name}/kernel" in taken:
         names = names or source.classes
         if len(classes.find(names, source.classes)) < len(set(names)) and names != source.classes:
-            notes.append("The head was trained for other class names than the target's; consider skipping it.")
+            notes.append(
+                "The head was trained for other class names than the target's; consider skipping it."
+            )
     return model.replace(preprocessing=own, classes=names), tuple(notes)

@@ -1,7 +1,8 @@
 """Short tables, as text and for notebooks."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 Rows = Sequence[Sequence[object]]
 
@@ -18,10 +19,19 @@ def as_text(rows: Rows) -> str:
     )
 
 
+def scores(metrics: Mapping[str, Any]) -> str:
+    """Evaluation metrics in one line."""
+    skipped = f"; {metrics['skipped']:,} unreadable images skipped" if metrics.get("skipped") else ""
+    shares = ", ".join(f"{name} {metrics[name]:.2%}" for name in ("top1", "top5"))
+    return f"{shares}, loss {metrics['loss']:.4f} on {metrics['count']:,} images{skipped}"
+
+
 def as_html(caption: str, rows: Rows) -> str:
     """An HTML table in which every cell stays text."""
     body = "".join(
-        "<tr>" + "".join(f'<td style="text-align:left">{html.escape(str(cell))}</td>' for cell in row) + "</tr>"
+        "<tr>"
+        + "".join(f'<td style="text-align:left">{html.escape(str(cell))}</td>' for cell in row)
+        + "</tr>"
         for row in rows
     )
     return f'<table><caption style="text-align:left">{html.escape(caption)}</caption>{body}</table>'

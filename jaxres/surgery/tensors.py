@@ -35,7 +35,9 @@ class Entry:
 
     def transposed(self, axes: tuple[int, ...]) -> "Entry":
         """The entry with its axes in another order."""
-        return Entry(tuple(self.shape[axis] for axis in axes), self.dtype, lambda: self.read().transpose(axes))
+        return Entry(
+            tuple(self.shape[axis] for axis in axes), self.dtype, lambda: self.read().transpose(axes)
+        )
 
     def reshaped(self, shape: tuple[int, ...]) -> "Entry":
         """The entry with another shape of the same size."""

@@ -61,6 +61,11 @@ def to_numpy(leaf: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if is_random_key(leaf) else leaf)
 
 
+def like(leaf: Any, values: Any) -> Any:
+    """The inverse of `to_numpy`: the values, as a typed random key if `leaf` is one."""
+    return jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf)) if is_random_key(leaf) else values
+
+
 def select(tree: Tree, patterns: paths.Patterns) -> Tree:
     """Only the leaves that the patterns match."""
     flat = flatten(tree)
@@ -103,7 +108,9 @@ def average(trees: Sequence[Tree], weights: Sequence[float] | None = None) -> Tr
     """The weighted mean of trees of one structure. Leaves that are not floats come from the last tree."""
     shares = np.ones(len(trees)) if weights is None else np.asarray(weights, float)
     if not trees or shares.shape != (len(trees),) or not shares.sum() > 0:
-        raise JaxresError("To average, give at least one checkpoint, and one weight for each, of positive sum.")
+        raise JaxresError(
+            "To average, give at least one checkpoint, and one weight for each, of positive sum."
+        )
     flats = [flatten(tree) for tree in trees]
     shapes = [{(key, np.shape(leaf)) for key, leaf in flat.items()} for flat in flats]
     for number, other in enumerate(shapes[1:], start=2):
@@ -114,7 +121,9 @@ def average(trees: Sequence[Tree], weights: Sequence[float] | None = None) -> Tr
     means = {}
     for key, last in flats[-1].items():
         if is_float(last):
-            total = sum(share * np.asarray(flat[key], np.float64) for share, flat in zip(shares, flats, strict=True))
+            total = sum(
+                share * np.asarray(flat[key], np.float64) for share, flat in zip(shares, flats, strict=True)
+            )
             means[key] = np.asarray(total / shares.sum(), np.asarray(last).dtype)
     return update(trees[-1], means)
 

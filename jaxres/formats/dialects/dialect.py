@@ -77,7 +77,7 @@ class Dialect:
             for ending, leaf in self.leaves.items()
             if name.startswith(prefix) and name.endswith(ending)
         }
-        table, options = dict(self.layers), {}  # type: dict[str, str], dict[str, Any]
+        table, options = dict(self.layers), dict[str, Any]()
         for variant in self.variants:
             if any(_regex(variant.when).fullmatch(layer) for layer, _ in split.values()):
                 table, options = table | dict(variant.layers), options | dict(variant.options)
@@ -96,7 +96,9 @@ class Dialect:
         for pattern, path in table.items():
             if match := _regex(pattern).fullmatch(layer):
                 shift = {name: _OUR_FIRST[name] - first for name, first in self.first.items()}
-                return path.format(**{name: int(n) + shift.get(name, 0) for name, n in match.groupdict().items()})
+                return path.format(
+                    **{name: int(n) + shift.get(name, 0) for name, n in match.groupdict().items()}
+                )
         return None
 
 

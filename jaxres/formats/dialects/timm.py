@@ -31,13 +31,20 @@ def refuse_unknown_architecture(config: Mapping[str, Any]) -> None:
     if "architecture" not in config:
         return
     name, arguments = str(config["architecture"]).split(".")[0], _arguments(config)
-    unknown = [f"{key}={arguments[key]!r}" for key in arguments.keys() - _SHOWN_BY_SHAPES - _ONLY_FOR_TRAINING - _READ_HERE]
+    unknown = [
+        f"{key}={arguments[key]!r}"
+        for key in arguments.keys() - _SHOWN_BY_SHAPES - _ONLY_FOR_TRAINING - _READ_HERE
+    ]
     allowed = {
         "global_pool": ("avg", "fast", ""),
         "act_layer": ACTIVATIONS,
         "stem_type": ("", "deep", "tiered", "deep_tiered"),
     }
-    unknown += [f"{k}={arguments[k]!r}" for k, values in allowed.items() if k in arguments and str(arguments[k]) not in values]
+    unknown += [
+        f"{k}={arguments[k]!r}"
+        for k, values in allowed.items()
+        if k in arguments and str(arguments[k]) not in values
+    ]
     if unknown or not _KNOWN.fullmatch(name):
         raise JaxresError(
             f"jaxres cannot build timm's {name}{' with ' + ', '.join(sorted(unknown)) if unknown else ''}. "
@@ -54,20 +61,31 @@ def _arguments(config: Mapping[str, Any]) -> dict[str, Any]:
 def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Conventions:
     config = file.config if "architecture" in file.config else {}
     arguments, assumed = _arguments(config), {}
-    options |= {"output_stride": arguments.get("output_stride"), "activation": arguments.get("act_layer", "relu")}
+    options |= {
+        "output_stride": arguments.get("output_stride"),
+        "activation": arguments.get("act_layer", "relu"),
+    }
     if not config:
         assumed["dialect"] = "no config names the architecture, so it is the standard one for these shapes"
 
     stated = config.get("pretrained_cfg") or config  # Older configs keep these at the top level.
-    fields = {key: [255 * value for value in stated[key]] for key in ("mean", "std") if key in stated}
+    fields: dict[str, Any] = {
+        key: [255 * value for value in stated[key]] for key in ("mean", "std") if key in stated
+    }
     if "input_size" in stated:
         fields["size"] = stated["input_size"][1:]
     if "crop_pct" in stated:
-        fields |= {"crop": stated["crop_pct"], "keep_sized": False, "squash": stated.get("crop_mode") == "squash"}  # type: ignore[dict-item]
+        fields |= {
+            "crop": stated["crop_pct"],
+            "keep_sized": False,
+            "squash": stated.get("crop_mode") == "squash",
+        }
     if stated.get("crop_mode") == "border":
         assumed["crop"] = "a centre crop stands in for the config's crop_mode 'border'"
     if "interpolation" in stated:
-        fields["interpolation"] = "bilinear" if stated["interpolation"] == "random" else stated["interpolation"]
+        fields["interpolation"] = (
+            "bilinear" if stated["interpolation"] == "random" else stated["interpolation"]
+        )
     if "mean" not in fields:
         assumed["mean"] = f"the input is {default}"
     elif len(fields["mean"]) != 3:
@@ -76,9 +94,13 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
     names = config.get("label_names") or config.get("labels")
     if names and isinstance(descriptions := config.get("label_descriptions"), Mapping):
         # Synset ids such as n01440764 mean nothing to a reader; other names are the ones to match data by.
-        names = [descriptions.get(name, name) if re.fullmatch(r"n\d{8}", str(name)) else name for name in names]
+        names = [
+            descriptions.get(name, name) if re.fullmatch(r"n\d{8}", str(name)) else name for name in names
+        ]
     classes = [str(name) for name in names] if isinstance(names, list) else None
-    return Conventions(options, settings.check(Preprocessing, vars(default) | fields), classes, assumed=assumed)
+    return Conventions(
+        options, settings.check(Preprocessing, vars(default) | fields), classes, assumed=assumed
+    )
 
 
 def _v1_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
@@ -89,10 +111,12 @@ def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventio
     name, deep = str(file.config.get("architecture", "")), "params/stem/conv3/kernel" in tensors
     grouped = not any(key.startswith("batch_stats/") for key in tensors)
     big_transfer = "_bit" in name if name else grouped and not deep
-    averaged = _arguments(file.config).get("avg_down", bool(re.search(r"\d[dt](_|\.|$)", name)) if name else deep)
+    averaged = _arguments(file.config).get(
+        "avg_down", bool(re.search(r"\d[dt](_|\.|$)", name)) if name else deep
+    )
     options: dict[str, Any] = {"preact": True, "shortcut": "pool_conv" if averaged else "conv"}
     if big_transfer:
-        options |= {"standardize": 1e-8, "stem_pool": "zeros"}
+        options |= {"standardize_weights": 1e-8, "stem_pool": "zeros"}
     return _conventions(file, Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3), **options)
 
 

@@ -26,7 +26,9 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
             "only its resnet with 'relu'. Choose such a model, or write the module and use jaxres.restore."
         )
     if "model_type" not in config:
-        assumed["dialect"] = "no config.json is beside the weights, so strides are where microsoft/resnet-50 has them"
+        assumed["dialect"] = (
+            "no config.json is beside the weights, so strides are where microsoft/resnet-50 has them"
+        )
     options = {
         "stride": "v1" if config.get("downsample_in_bottleneck") else "v1.5",
         "first_stride": 2 if config.get("downsample_in_first_stage") else 1,
@@ -44,7 +46,11 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
 
 def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Preprocessing:
     unit = 1 / stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
-    mean, std = (stated.get("image_mean", 0.5), stated.get("image_std", 0.5)) if stated.get("do_normalize", True) else (0, 1)
+    mean, std = (
+        (stated.get("image_mean", 0.5), stated.get("image_std", 0.5))
+        if stated.get("do_normalize", True)
+        else (0, 1)
+    )
     bands = len(mean) if isinstance(mean, list) else 3
     mean, std = ([unit * x for x in (v if isinstance(v, list) else [v] * bands)] for v in (mean, std))
     size = stated.get("size", 224)

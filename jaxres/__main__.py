@@ -1,0 +1,7 @@
+"""`python -m jaxres`."""
+
+import sys
+
+from jaxres.cli.main import main
+
+sys.exit(main())

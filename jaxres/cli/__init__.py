@@ -1,0 +1,1 @@
+"""The `jaxres` command: thin layers over the workflows."""

@@ -1,0 +1,124 @@
+"""The commands and their arguments. Nothing heavy is imported until one runs."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jaxres import console
+from jaxres.cli import flags
+from jaxres.errors import JaxresError, suggestion
+from jaxres.settings import Hints, Inference
+from jaxres.training import config
+from jaxres.version import __version__
+
+_SOURCE = "a hub id, a checkpoint file or folder, or a run folder"
+_DATA = "class/image folders, or a folder with train and val"
+_PATHS = """
+A PATH looks like stem/conv/kernel, stage3/block0 or head, and selects all below it. * matches within a
+segment, ** across segments, and re: starts a regular expression. `jaxres inspect SOURCE` lists the parts.
+"""
+_COMMANDS = {
+    "demo": ("fine-tune ResNet-18 on handwritten digits, as a first run", ""),
+    "finetune": (
+        "give a model a new head and train it; the same command again resumes",
+        "flowers/ --from timm/resnet18.a1_in1k --out runs/flowers",
+    ),
+    "evaluate": ("score a model on labelled images", "runs/flowers flowers/val"),
+    "predict": ("name the class of each image", "runs/flowers rose.jpg more-photos/"),
+    "inspect": ("show what a checkpoint holds", "timm/resnet50.a1_in1k"),
+    "diff": ("show what differs between two checkpoints", "timm/resnet18.a1_in1k runs/flowers"),
+    "convert": ("save any checkpoint as a jaxres folder", "microsoft/resnet-50 models/resnet50"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns the exit status: 2 for a mistake that is the user's to fix."""
+    try:
+        name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        as_json, quiet = arguments.pop("json", False), arguments.pop("quiet", False)
+        from jaxres.cli import commands
+
+        with console.quiet(quiet):
+            result, text = getattr(commands, name)(**arguments)
+        print(json.dumps(_finite(result)) if as_json else console.printable(text), flush=True)
+    except JaxresError as error:
+        print(console.printable(f"jaxres: {error}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
+    if argv and argv[0] in _COMMANDS:
+        return argv[0], vars(_command_parser(argv[0]).parse_intermixed_args(argv[1:]))
+    if argv and not argv[0].startswith("-"):
+        raise JaxresError(
+            f"Unknown command '{argv[0]}'.{suggestion(argv[0], _COMMANDS)} See `jaxres --help`."
+        )
+    listed = "\n".join(f"  {name:10}{summary}" for name, (summary, _) in _COMMANDS.items())
+    parser = flags.Parser(
+        prog="jaxres",
+        usage="jaxres COMMAND ...",
+        description=f"Take a pretrained ResNet, change it, and train on from it.\n\ncommands:\n{listed}",
+        epilog="`jaxres COMMAND --help` gives a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"jaxres {__version__}")
+    parser.parse_args(argv or ["--help"])
+    raise JaxresError("Name a command. See `jaxres --help`.")
+
+
+def _command_parser(name: str) -> argparse.ArgumentParser:
+    summary, example = _COMMANDS[name]
+    description = f"{summary[0].upper()}{summary[1:]}.\n\n  jaxres {name} {example}"
+    parser = flags.Parser(
+        prog=f"jaxres {name}", description=description, epilog=_PATHS * (name == "finetune")
+    )
+    add = parser.add_argument
+    if name == "demo":
+        add("--out", metavar="DIR", default="runs/demo", help="the run's folder (default: runs/demo)")
+    elif name == "finetune":
+        parser.usage = "jaxres finetune DATA [--from SOURCE] --out DIR [options]"
+        add("data", metavar="DATA", nargs="?", default=None, help=_DATA)
+        add("--from", dest="source", metavar="SOURCE", help=f"{_SOURCE} (default: {config.DEFAULT_SOURCE})")
+        add("--out", metavar="DIR", help="the run's folder")
+        add("--config", metavar="FILE", help="YAML or JSON with any of these options; flags win")
+        for group in config.GROUPS:
+            flags.add(parser, group, config.PYTHON_ONLY)
+    else:
+        add("source", metavar="SOURCE", help=_SOURCE)
+    if name == "evaluate":
+        add("data", metavar="DATA", help=_DATA)
+    elif name == "predict":
+        add("images", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched to any depth")
+    elif name == "inspect":
+        add("--tensors", action="store_true", help="list every tensor")
+    elif name == "diff":
+        add("other", metavar="SOURCE", help="the checkpoint to compare it with")
+    elif name == "convert":
+        add("out", metavar="OUT", help="a new folder")
+    if name in ("demo", "convert"):
+        add("--overwrite", action="store_true", help="replace what jaxres wrote there")
+    if name in ("evaluate", "predict"):
+        flags.add(parser, Inference)
+    if name != "demo":
+        flags.add(parser, Hints)
+    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--quiet", action="store_true", help="print no progress or notices")
+    return parser
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so it becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

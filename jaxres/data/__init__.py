@@ -1,0 +1,1 @@
+"""Labelled images: finding, decoding, augmenting and batching them."""

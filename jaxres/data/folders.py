@@ -1,0 +1,123 @@
+"""Data as `class/image` folders, alone or under `train` and `val`."""
+
+import dataclasses
+import os
+import unicodedata
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxres import console, files
+from jaxres.data import images
+from jaxres.data.examples import Examples
+from jaxres.errors import JaxresError, brief, some, suggestion
+from jaxres.surgery import classes as class_names
+
+_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_LAYOUT = "Put each class's images in a folder of its own, such as photos/cats/1.jpg and photos/dogs/2.jpg."
+
+
+@dataclasses.dataclass
+class Listing:
+    """The images under a folder, and its other files, by their names relative to it."""
+
+    images: list[str] = dataclasses.field(default_factory=list)
+    others: list[str] = dataclasses.field(default_factory=list)
+    folders: list[str] = dataclasses.field(default_factory=list)
+
+
+def existing(location: files.Location) -> files.Path:
+    """The data folder that a user named."""
+    if not isinstance(location, str | os.PathLike):
+        raise JaxresError(f"Data is the path of a folder, not a {type(location).__name__}. {_LAYOUT}")
+    path = files.locate(location)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise JaxresError(f"{path} is a file, not a folder of images. {_LAYOUT}")
+    beside = [str(child) for child in files.children(path.parent)] if path.parent.is_dir() else []
+    raise JaxresError(f"The folder {path} does not exist.{suggestion(str(path), beside)} Check the path.")
+
+
+def splits(root: files.Path) -> dict[str, files.Path]:
+    """The folder's "train", "val" and "test" parts. It has none if its folders are classes."""
+    children, found = _children(root), {}
+    for split, spellings in _SPLITS.items():
+        named = [child for child in children if child.name.casefold() in spellings and child.is_dir()]
+        if len(named) > 1:
+            raise JaxresError(
+                f"{root} has both {named[0].name} and {named[1].name}. Rename one, or name the folders "
+                "that you mean: the training one as DATA, and the other with --val."
+            )
+        if named:
+            found[split] = named[0]
+    # A class may be called "train" too, but then it holds images where a split holds folders.
+    return found if any(_holds_classes(folder) for folder in found.values()) else {}
+
+
+def read(folder: files.Path) -> Examples:
+    """The images of `class/image` folders, at any depth within each class."""
+    found = listing(folder)
+    names = [name for name in found.images if "/" in name]
+    if not names:
+        what = "has images but no class folders" if found.images else "holds no images"
+        only = f", only other files ({some(found.others, 3)})" if found.others and not found.images else ""
+        raise JaxresError(f"{folder} {what}{only}. {_LAYOUT}")
+    if loose := [name for name in found.images if "/" not in name]:
+        console.say(
+            f"Ignoring {len(loose)} images in {folder} that are in no class folder: {some(loose, 3)}."
+        )
+    if others := [name for name in found.others if "/" in name]:
+        console.say(f"Ignoring {len(others)} files in {folder} that are not images: {some(others, 3)}.")
+    spelling = {name: unicodedata.normalize("NFC", name) for name in found.folders if "/" not in name}
+    classes = class_names.in_order(list(set(spelling.values())))
+    places = {name: index for index, name in enumerate(classes)}
+    labels = np.array([places[spelling[name.partition("/")[0]]] for name in names], np.int32)
+    return Examples(str(folder), names, labels, classes, lambda name: images.read_bytes(folder / name))
+
+
+def listing(folder: files.Path) -> Listing:
+    """Everything under a folder, in sorted order, without clutter."""
+    found = Listing()
+    pending: list[tuple[str, Iterator[files.Path], files.Path]] = [
+        ("", iter(_children(folder)), _real(folder))
+    ]
+    while pending:
+        prefix, children, _ = pending[-1]
+        child = next(children, None)
+        if child is None:
+            pending.pop()
+        # Below the top, a name settles it: a million calls to the file system would take minutes.
+        elif _is_image(child) and (prefix or not child.is_dir()):
+            found.images.append(prefix + child.name)
+        elif not child.is_dir():
+            found.others.append(prefix + child.name)
+        elif (real := _real(child)) not in [above for _, _, above in pending]:  # A link may lead back up.
+            found.folders.append(prefix + child.name)
+            pending.append((f"{prefix}{child.name}/", iter(_children(child)), real))
+    return found
+
+
+def _children(folder: files.Path) -> list[files.Path]:
+    try:
+        return files.children(folder)
+    except OSError as error:
+        raise JaxresError(
+            f"Cannot list {folder}: {error.strerror or brief(error)}. Check its permissions."
+        ) from error
+
+
+def _holds_classes(folder: files.Path) -> bool:
+    """Whether it has more in its folders than beside them."""
+    children = _children(folder)
+    loose = sum(map(_is_image, children))
+    inner = (child for child in children if not _is_image(child) and child.is_dir())
+    return any(len(_children(child)) > loose for child in inner)
+
+
+def _is_image(path: files.Path) -> bool:
+    return path.name.lower().endswith(images.SUFFIXES)
+
+
+def _real(folder: files.Path) -> files.Path:
+    return folder if files.is_remote(folder) else folder.resolve()

@@ -1,0 +1,87 @@
+"""Reading a set's images as a model takes them, with a cache and a record of the broken ones."""
+
+import threading
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxres import console
+from jaxres.data import images
+from jaxres.errors import JaxresError
+from jaxres.preprocessing import Preprocessing
+
+_MOST_NAMED = 20
+
+
+class Budget:
+    """Bytes of memory that several caches share."""
+
+    def __init__(self, size: float) -> None:
+        self._left, self._lock = size, threading.Lock()
+
+    def take(self, size: int) -> bool:
+        """Reserves this many bytes, if they are left."""
+        with self._lock:
+            granted = size <= self._left
+            self._left -= size * granted
+        return granted
+
+
+class Reader:
+    """Gives decoded images by name, from any thread. What it returns never depends on the cache.
+
+    Attributes:
+        broken: why each image that could not be read so far was skipped.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[str], bytes],
+        preprocessing: Preprocessing,
+        short_side: int | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        """With `short_side`, larger images are reduced to it for training; without, fitted for evaluation."""
+        self.preprocessing, self.broken = preprocessing, dict[str, str]()
+        self._fetch, self._short_side, self._budget = fetch, short_side, budget or Budget(0)
+        self._cache: dict[str, np.ndarray] = {}
+        self._reported = 0
+
+    def __call__(self, name: str) -> np.ndarray | None:
+        """The image as uint8 with the model's bands, or None if it is broken."""
+        return self._cache[name] if name in self._cache else self.inspect(name)[0]
+
+    def inspect(self, name: str) -> tuple[np.ndarray | None, int, int]:
+        """Reads the file. Returns the image, the file's CRC-32, and the short side as decoded."""
+        try:
+            data = self._fetch(name)
+            decoded = images.decode(data, name, self.preprocessing.channels == "raw", self._short_side)
+        except images.BadImageError as error:
+            self.broken[name] = error.reason
+            return None, 0, 0
+        try:
+            pixels = self._prepare(decoded)
+        except JaxresError as error:
+            raise JaxresError(f"{name}: {error}") from error
+        if name not in self._cache and self._budget.take(pixels.nbytes):
+            self._cache[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
+        return pixels, zlib.crc32(data), min(decoded.shape[:2])
+
+    def report(self) -> None:
+        """Names the images that were found broken since the last call."""
+        found = list(self.broken.items())
+        for name, reason in sorted(found[self._reported : _MOST_NAMED]):
+            console.say(f"Skipping {name}: {reason}.")
+        if self._reported <= _MOST_NAMED < len(found):
+            console.say("More images cannot be read. They are skipped and counted without being named.")
+        self._reported = len(found)
+
+    def _prepare(self, pixels: np.ndarray) -> np.ndarray:
+        if self._short_side is None:
+            return self.preprocessing.fit(pixels)
+        pixels = self.preprocessing.to_bands(pixels)
+        scale = self._short_side / min(pixels.shape[:2])
+        if scale > 0.75:
+            return pixels
+        return self.preprocessing.resize(pixels, (round(len(pixels) * scale), round(pixels.shape[1] * scale)))

@@ -1,0 +1,105 @@
+"""A network's pass in training mode: a graph, or any Flax module."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from jaxres import layers
+from jaxres.graph import calling, replay
+from jaxres.graph.graph import Graph
+from jaxres.layers import options
+from jaxres.model import Model
+from jaxres.surgery import trees
+from jaxres.training import devices
+
+Outputs = dict[str, jax.Array]
+
+
+def apply(
+    network: Graph | nn.Module, variables: dict[str, Any], images: jax.Array, key: jax.Array, remat: bool
+) -> tuple[Outputs, dict[str, Any]]:
+    """Returns the named outputs, and the variables that the pass changed, by key."""
+    if isinstance(network, Graph):
+        return replay.apply_in_training(network, variables, images, key, remat)
+
+    def run(variables: dict[str, Any], images: jax.Array) -> tuple[Outputs, dict[str, Any]]:
+        # Flax's own dropout draws a whole batch at once, so each device needs its own stream.
+        own = jax.random.fold_in(key, devices.index())
+        with nn.intercept_methods(_steer_flax_norms):
+            result, updated = network.apply(
+                variables,
+                images,
+                **calling.mode_arguments(network, True),
+                rngs={"params": own, "dropout": own},  # Flax draws every other stream from "params".
+                mutable=[collection for collection in variables if collection != "params"],
+            )
+        before = trees.flatten(variables)
+        changed = {
+            k: leaf for k, leaf in trees.flatten(updated).items() if k in before and leaf is not before[k]
+        }
+        return calling.named(result), changed
+
+    # A module without a graph has no known blocks, so all but its products are computed again.
+    return (jax.checkpoint(run, policy=jax.checkpoint_policies.dots_saveable) if remat else run)(
+        variables, images
+    )
+
+
+def layer_order(model: Model) -> list[str]:
+    """The paths of the model's layers, in the order in which they run."""
+    if model.graph:
+        return list(model.graph.by_name)
+    return ["/".join(module.path) for module in _called(model)]
+
+
+def batch_norms(model: Model) -> list[str]:
+    """The paths of the model's batch norms: ours and Flax's."""
+    if model.graph:
+        return [node.name for node in model.graph.nodes if isinstance(node.layer, layers.BatchNorm)]
+    return ["/".join(m.path) for m in _called(model) if isinstance(m, layers.BatchNorm | nn.BatchNorm)]
+
+
+def _called(model: Model) -> list[nn.Module]:
+    modules = []
+
+    def record(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        modules.append(context.module)
+        return method(*args, **kwargs)
+
+    def run(variables: dict[str, Any], images: jax.Array) -> Any:
+        modes, rngs = calling.mode_arguments(model.module, True), {"params": jax.random.key(0)}
+        with nn.intercept_methods(record):
+            return model.module.apply(variables, images, **modes, rngs=rngs, mutable=True)
+
+    shape = (2, *model.preprocessing.size, model.preprocessing.bands)
+    jax.eval_shape(run, model.variables, jax.ShapeDtypeStruct(shape, "float32"))
+    return [module for module in modules if module.scope is not None]
+
+
+def _steer_flax_norms(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Makes `flax.linen.BatchNorm` follow the options in force, as `jaxres.layers.BatchNorm` does."""
+    norm, how = context.module, options.current()
+    if not isinstance(norm, nn.BatchNorm) or context.method_name != "__call__":
+        return method(*args, **kwargs)
+    fields = {"axis_name": how.norm_axis, "axis_index_groups": None, "momentum": how.momentum(norm.momentum)}
+    if "/".join(norm.path) in how.frozen_norms:
+        fields["use_running_average"] = True
+        args, kwargs = (
+            args[:1],
+            {name: value for name, value in kwargs.items() if name != "use_running_average"},
+        )
+    with _set(norm, fields):
+        return method(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _set(module: nn.Module, fields: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(module, name) for name in fields}
+    vars(module).update(fields)  # A bound module is frozen, but is a copy that lives only for this pass.
+    try:
+        yield
+    finally:
+        vars(module).update(before)

@@ -1,0 +1,153 @@
+"""Getting a model, and putting one away."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import core
+
+from jaxres import console, files, paths, settings
+from jaxres.architectures import catalog
+from jaxres.checkpoint import destination
+from jaxres.errors import JaxresError, some
+from jaxres.formats import hints as apply_hints
+from jaxres.formats.source import Source, open_source
+from jaxres.graph import weights
+from jaxres.graph.graph import Graph
+from jaxres.graph.trace import UntraceableError, trace
+from jaxres.model import Model
+from jaxres.preprocessing import Preprocessing
+from jaxres.settings import Hints
+from jaxres.surgery import stem, trees
+
+
+def load(source: files.Location, *, module: nn.Module | None = None, **hints: Any) -> Model:
+    """Loads a model, with its preprocessing and class names.
+
+    Args:
+        source: a hub id, a checkpoint file or folder, or a run folder (its best model; `RUN/last` its last).
+        module: for a model that was saved without a graph, its Flax module.
+        **hints: what the source does not say, or says wrongly: `mean`, `std`, `size`, `classes` and so on.
+    """
+    return announced(source, Hints.only(hints)).model(module)
+
+
+def announced(location: files.Location, hints: Hints) -> Source:
+    """Opens a source, and tells the user what had to be assumed about it."""
+    source = open_source(location, hints)
+    for assumption in source.assumptions:
+        console.say(f"Assuming that {assumption}.")
+    return source
+
+
+def as_model(source: Model | files.Location, hints: Hints) -> Model:
+    """A model or any SOURCE, with the hints applied."""
+    return with_hints(source, hints) if isinstance(source, Model) else announced(source, hints).model()
+
+
+def with_hints(model: Model, hints: Hints) -> Model:
+    """The model with each hint in place of what it overrides."""
+    model = model.replace(preprocessing=apply_hints.preprocessing(model.preprocessing, hints))
+    if hints.classes is None:
+        return model
+    return model.replace(classes=apply_hints.classes(hints.classes, model.num_classes))
+
+
+def read_tensors(source: files.Location) -> dict[str, np.ndarray]:
+    """Every tensor of a checkpoint of any network, under the file's own name and in its own axis order."""
+    stored = open_source(source, None).stored
+    return {name: trees.to_numpy(value) for name, value in stored.read(list(stored.entries)).items()}
+
+
+def create(
+    name: str, num_classes: int = 1000, *, in_channels: int = 3, seed: int = 0, **options: Any
+) -> Model:
+    """A model with random weights.
+
+    Args:
+        name: such as "resnet50", "resnet50d", "resnetv2_50", "seresnext50_32x4d", "resnet20" or "wrn16_8".
+        num_classes: 0 gives a backbone.
+        in_channels: of the images.
+        seed: of the weights.
+        **options: hints, as for `load`; `depths` and `widths`; any field of `ResNet` or `Style`.
+    """
+    own = {key: value for key, value in options.items() if key not in Hints.model_fields}
+    module, size = catalog.build(name, settings.check(settings.Whole, num_classes, "num_classes"), **own)
+    graph = trace(module, settings.check(settings.Count, in_channels, "in_channels"))
+    preprocessing = Preprocessing((size, size), crop=0.875 if size > 32 else 1.0).for_bands(in_channels)
+    variables = jax.device_put(weights.random_variables(graph, preprocessing.size, seed))
+    return with_hints(Model(graph, variables, preprocessing), Hints.of(options))
+
+
+def from_module(
+    module: nn.Module, variables: Mapping[str, Any], *, in_channels: int | None = None, **hints: Any
+) -> Model:
+    """A model of your own Flax module, which takes NHWC images and returns logits.
+
+    A module that is built from `jaxres.layers` gets a graph, and with it all surgery. Any other can still
+    be restored, frozen, trained and saved.
+
+    Args:
+        module: its `__call__` may take `train`, `training`, `deterministic` or `use_running_average`.
+        variables: what `module.init` returns.
+        in_channels: of the images; by default 3, or what a traced module's first kernel takes.
+        **hints: as for `load`. Without them the input is 224 px, with ImageNet's mean and deviation.
+    """
+    if not isinstance(module, nn.Module) or not isinstance(variables, Mapping) or "params" not in variables:
+        raise JaxresError("from_module takes a Flax Linen module and what its init returns, {'params': ...}.")
+    variables, given = core.unfreeze(nn.unbox(dict(variables))), Hints.only(hints)
+    bands = in_channels or (1 if given.channels == "gray" else 3)
+    try:
+        graph: Graph | None = trace(module, bands)
+    except UntraceableError:
+        graph = None
+    for node in (graph and not in_channels and stem.first_convs(graph)) or ():
+        if (kernel := trees.flatten(variables).get(f"params/{node.name}/kernel")) is not None:
+            bands = kernel.shape[2]
+            graph = trace(module, bands)
+    preprocessing = apply_hints.preprocessing(Preprocessing().for_bands(bands), given)
+    fits = graph is not None and not _misfits(graph, variables, preprocessing.size)
+    model = Model(graph if graph and fits else module, variables, preprocessing)
+    return with_hints(model, Hints(classes=given.classes))
+
+
+def save(model: Model, path: files.Location, *, overwrite: bool = False) -> None:
+    """Saves a model as a folder that `load` and every command open.
+
+    Args:
+        model: any model.
+        path: a new or empty folder, local or remote.
+        overwrite: replace the model or the run there. Nothing that jaxres did not write is removed.
+    """
+    if os.fspath(path).lower().endswith((".safetensors", ".onnx")):
+        raise JaxresError(f"Cannot write {os.fspath(path)}: jaxres saves a model as a folder. Name a folder.")
+    destination.save(checked(model), files.locate(path), overwrite)
+
+
+def checked(model: Model) -> Model:
+    """Refuses anything but a model whose variables and class names fit its graph."""
+    if not isinstance(model, Model):
+        raise JaxresError(
+            f"A Model is needed, not a {type(model).__name__}. Make one with jaxres.load, "
+            "jaxres.from_module or model.replace(variables=...)."
+        )
+    if model.graph and (misfits := _misfits(model.graph, model.variables, model.preprocessing.size)):
+        raise JaxresError(
+            f"The variables do not fit the model's network at {some(misfits, 3)}. "
+            "Fill a network of the right shape with jaxres.restore."
+        )
+    if model.graph and model.classes is not None and len(model.classes) != model.num_classes:
+        raise JaxresError(
+            f"The model has {len(model.classes)} class names for {model.num_classes} logits. "
+            "To change the classes, use jaxres.replace_head."
+        )
+    return model
+
+
+def _misfits(graph: Graph, variables: Any, size: tuple[int, int]) -> list[str]:
+    declared = {(key, weight.shape) for key, weight in weights.declared(graph, size).items()}
+    found = {(key, np.shape(leaf)) for key, leaf in trees.flatten(variables).items()}
+    return sorted({key for key, _ in declared ^ found}, key=paths.natural_order)
