@@ -13,7 +13,8 @@ from jaxres.errors import JaxresError, brief
 Path: TypeAlias = epath.Path
 Location = str | os.PathLike[str]
 
-_REMOTE_SCHEMES = ("gs://", "s3://", "az://")
+_DRIVERS = {"gs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "az": ("az", "adlfs")}
+_REMOTE_SCHEMES = tuple(f"{scheme}://" for scheme in _DRIVERS)
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -30,7 +31,20 @@ def locate(location: Location) -> Path:
             f"Cannot open {text}: the remote locations are {', '.join(_REMOTE_SCHEMES)}. "
             "Download it and give the local path."
         )
+    driver = _DRIVERS.get(text.partition("://")[0]) if is_remote(text) else None
+    if driver:
+        import fsspec
+
+        try:
+            fsspec.get_filesystem_class(driver[0])
+        except ImportError as error:
+            raise JaxresError(f"Opening {text} needs {driver[1]}. Run `pip install {driver[1]}`.") from error
     return Path(os.path.expanduser(text))
+
+
+def real(path: Path) -> str:
+    """The same text for every way to name one location."""
+    return str(path) if is_remote(path) else os.path.realpath(path)
 
 
 def children(folder: Path) -> list[Path]:

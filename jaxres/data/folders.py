@@ -79,9 +79,7 @@ def read(folder: files.Path) -> Examples:
 def listing(folder: files.Path) -> Listing:
     """Everything under a folder, in sorted order, without clutter."""
     found = Listing()
-    pending: list[tuple[str, Iterator[files.Path], files.Path]] = [
-        ("", iter(_children(folder)), _real(folder))
-    ]
+    pending: list[tuple[str, Iterator[files.Path], str]] = [("", iter(_children(folder)), files.real(folder))]
     while pending:
         prefix, children, _ = pending[-1]
         child = next(children, None)
@@ -92,7 +90,9 @@ def listing(folder: files.Path) -> Listing:
             found.images.append(prefix + child.name)
         elif not child.is_dir():
             found.others.append(prefix + child.name)
-        elif (real := _real(child)) not in [above for _, _, above in pending]:  # A link may lead back up.
+        elif (real := files.real(child)) not in [
+            above for _, _, above in pending
+        ]:  # A link may lead back up.
             found.folders.append(prefix + child.name)
             pending.append((f"{prefix}{child.name}/", iter(_children(child)), real))
     return found
@@ -117,7 +117,3 @@ def _holds_classes(folder: files.Path) -> bool:
 
 def _is_image(path: files.Path) -> bool:
     return path.name.lower().endswith(images.SUFFIXES)
-
-
-def _real(folder: files.Path) -> files.Path:
-    return folder if files.is_remote(folder) else folder.resolve()

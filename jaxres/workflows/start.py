@@ -99,14 +99,10 @@ def _into_target(
 
 def refuse_inside(source: Model | files.Location, out: files.Path) -> None:
     """Refuses a source that the run would replace, since the run could then never resume."""
-
-    def whole(path: files.Path) -> str:
-        return str(path if files.is_remote(path) else path.resolve())
-
     if isinstance(source, str | os.PathLike) and (path := files.locate(source)).exists():
-        within = paths.prefixes(whole(path))
-        if whole(path) == whole(out) or any(
-            whole(out) + name in within for name in ("/best", "/last", "/checkpoints")
+        within = paths.prefixes(files.real(path))
+        if files.real(path) == files.real(out) or any(
+            files.real(out) + name in within for name in ("/best", "/last", "/checkpoints")
         ):
             raise JaxresError(
                 f"--from {os.fspath(source)} is part of --out {out}, which the run would replace. Choose another "
