@@ -93,7 +93,7 @@ class Preprocessing:
             return self
         order = -1 if self.channels == "bgr" else 1
         kept = self.bands if bands > self.bands else 0
-        gain = float(np.mean(np.reciprocal(self.std)))
+        gain = float(np.mean(np.divide(1, self.std)))
         mean = float(np.mean(np.divide(self.mean, self.std))) / gain
         return self.replace(
             mean=self.mean[::order][:kept] + (mean,) * (bands - kept),

@@ -6,6 +6,8 @@ a local temporary folder.
 """
 
 import contextlib
+import glob
+import os
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -100,11 +102,17 @@ def _handler() -> Any:
 
 @contextlib.contextmanager
 def _staged(folder: files.Path) -> Iterator[files.Path]:
-    if files.is_remote(folder):
-        with tempfile.TemporaryDirectory(prefix="jaxres-") as temporary:
-            yield files.Path(temporary)
-    else:
-        yield folder.resolve()
+    """A local path for Orbax. It finds its own files by glob, so a name such as `run[1]` needs a link."""
+    real = files.real(folder)
+    if not files.is_remote(folder) and not glob.has_magic(real):
+        yield files.Path(real)
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxres-") as temporary:
+        local = files.Path(temporary) / "item"
+        if not files.is_remote(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            os.symlink(real, local)
+        yield local
 
 
 def _sizes(folder: files.Path) -> dict[str, int]:

@@ -1,0 +1,66 @@
+"""Two CPU devices, no implicit rank promotion, and the fixtures that many tests share."""
+
+import os
+import pathlib
+import subprocess
+import tempfile
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+# Many tests and their child processes compile the same programs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "jaxres-test-cache"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+import hypothesis
+import pytest
+import support
+
+import jaxres
+
+hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "JAXRES_TEST_DATA" not in os.environ:
+        pytest.skip("JAXRES_TEST_DATA is not set")
+    return pathlib.Path(os.environ["JAXRES_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """Runs a script of tests/oracles with the real frameworks."""
+    python = ROOT / ".peers/bin/python"
+    if not python.exists():
+        pytest.skip("`make peers` has not been run")
+
+    def run(script, *arguments):
+        command = [python, ROOT / "tests/oracles" / script, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """train and val folders of three classes. Tests must not change them."""
+    root = tmp_path_factory.mktemp("photos")
+    support.write_classes(root / "train", {"blue": 12, "green": 12, "red": 12})
+    support.write_classes(root / "val", {"blue": 4, "green": 4, "red": 4}, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return support.tiny_model()
+
+
+@pytest.fixture(scope="session")
+def base(tiny, tmp_path_factory):
+    """The tiny model, saved."""
+    folder = tmp_path_factory.mktemp("base")
+    jaxres.save(tiny, folder)
+    return folder

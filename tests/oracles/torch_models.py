@@ -1,0 +1,65 @@
+"""Writes models of the real frameworks, each with its logits: torch_models.py OUT KIND:NAME[:JSON]...
+
+Kinds: `hub` (pretrained), and `timm`, `torchvision` and `transformers` with random weights and statistics.
+"""
+
+import json
+import pathlib
+import sys
+
+import numpy as np
+import safetensors.torch
+import timm
+import torch
+import torchvision
+import transformers
+
+
+def randomised(model):
+    """Norms start as the identity, and a block's last one at zero, which would hide most mistakes."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d | torch.nn.GroupNorm):
+            module.weight.data.uniform_(0.4, 0.9)
+            module.bias.data.normal_(0, 0.2)
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.2)
+            module.running_var.uniform_(0.6, 1.6)
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
+            torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+    return model
+
+
+def build(kind, name, arguments, folder):
+    if kind == "hub" and name.startswith("timm/"):
+        return timm.create_model(f"hf-hub:{name}", pretrained=True)
+    if kind == "hub":
+        return transformers.ResNetForImageClassification.from_pretrained(name)
+    if kind == "timm":
+        model = randomised(timm.create_model(name, **arguments))
+        timm.models._hub.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+    elif kind == "torchvision":
+        model = randomised(getattr(torchvision.models, name)(**arguments))
+        safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    else:
+        model = randomised(transformers.ResNetForImageClassification(transformers.ResNetConfig(**arguments)))
+        model.save_pretrained(folder)
+    return model
+
+
+def write(folder, case):
+    kind, name, arguments = [*case.split(":", 2), "{}"][:3]
+    folder.mkdir(parents=True)
+    torch.manual_seed(0)
+    model, arrays = build(kind, name, json.loads(arguments), folder).eval(), {}
+    sizes = {"even": (224, 224), "odd": (193, 251)} if kind == "hub" else {"even": (64, 64), "odd": (75, 97)}
+    for key, size in sizes.items():
+        images = torch.randn(2, json.loads(arguments).get("in_chans", 3), *size)
+        with torch.no_grad():
+            logits = model(images)
+        arrays |= {key: images.permute(0, 2, 3, 1), f"{key}_logits": getattr(logits, "logits", logits)}
+    np.savez(folder / "expected.npz", **{key: value.numpy() for key, value in arrays.items()})
+
+
+if __name__ == "__main__":
+    for number, case in enumerate(sys.argv[2:]):
+        write(pathlib.Path(sys.argv[1]) / str(number), case)
