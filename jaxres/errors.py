@@ -8,6 +8,10 @@ class JaxresError(Exception):
     """Base of every error that is the user's to fix. Commands print it and exit with status 2."""
 
 
+class HostLostError(JaxresError):
+    """Another host of a distributed run has ended."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the known word nearest to `word`, or nothing if none is near."""
     by_folded = {name.casefold(): name for name in known}

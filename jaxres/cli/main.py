@@ -1,16 +1,18 @@
 """The commands and their arguments. Nothing heavy is imported until one runs."""
 
 import argparse
+import contextlib
 import json
+import logging
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxres import console
 from jaxres.cli import flags
-from jaxres.errors import JaxresError, suggestion
+from jaxres.errors import HostLostError, JaxresError, suggestion
 from jaxres.settings import Hints, Inference
 from jaxres.training import config
 from jaxres.version import __version__
@@ -42,11 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         as_json, quiet = arguments.pop("json", False), arguments.pop("quiet", False)
         from jaxres.cli import commands
 
-        with console.quiet(quiet):
+        _silence_orbax()
+        with console.quiet(quiet), _stdout_to_stderr():
             result, text = getattr(commands, name)(**arguments)
         print(json.dumps(_finite(result)) if as_json else console.printable(text), flush=True)
     except JaxresError as error:
-        print(console.printable(f"jaxres: {error}"), file=sys.stderr)
+        print(console.printable(f"jaxres: {error}"), file=sys.stderr, flush=True)
+        if isinstance(error, HostLostError):
+            os._exit(2)  # At a normal exit, JAX would wait for the lost host and then abort.
         return 2
     except KeyboardInterrupt:
         return 130
@@ -113,6 +118,25 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--quiet", action="store_true", help="print no progress or notices")
     return parser
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Standard output is for the result alone, but JAX's transport between hosts prints there."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _silence_orbax() -> None:
+    """A failed write is reported once, as ours. Orbax would also print a traceback for every array."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if "Event loop is closed" in str(event.exc_value) else hook(event)
 
 
 def _finite(value: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
-from jaxres.errors import JaxresError, brief
+from jaxres.errors import HostLostError, JaxresError, brief
 from jaxres.training.config import Cluster
 
 _HEARTBEAT_SECONDS = 30
@@ -83,7 +83,7 @@ def explaining_failures() -> Iterator[None]:
                 "and raise --accumulate."
             ) from error
         if jax.process_count() > 1 and any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
-            raise JaxresError(
+            raise HostLostError(
                 f"Another host stopped answering ({brief(error)}). Run the same command on all hosts to resume."
             ) from error
         raise

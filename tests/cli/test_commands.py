@@ -127,7 +127,7 @@ class NotFound(http.server.BaseHTTPRequestHandler):
 def test_an_unknown_hub_id_and_no_network(photos, tmp_path, online, message):
     with http.server.HTTPServer(("127.0.0.1", 0), NotFound) as hub:
         if online:
-            threading.Thread(target=hub.handle_request, daemon=True).start()
+            threading.Thread(target=hub.serve_forever, daemon=True).start()
         else:
             hub.server_close()
         environment = {
@@ -146,6 +146,8 @@ def test_an_unknown_hub_id_and_no_network(photos, tmp_path, online, message):
             tmp_path / "a",
             **environment,
         )
+        if online:
+            hub.shutdown()
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
     assert message in done.stderr
 
@@ -170,6 +172,7 @@ def test_importing_and_help_load_nothing_heavy():
     assert all(getattr(jaxres, name) for name in jaxres.__all__)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_digits_with_every_layer(tmp_path, capsys):
     result, _ = command(capsys, "demo", "--out", tmp_path)
     assert result["top1"] > 0.95

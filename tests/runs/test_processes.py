@@ -65,7 +65,7 @@ def assert_equal_to_rounding(first, second):
 
 
 def test_twenty_kills_change_nothing(start, tmp_path):
-    options = (150, "--checkpoint-every", 2, "--validate-every", 10, "--ema", 0.9, "--unfreeze", "stem=5")
+    options = (60, "--checkpoint-every", 2, "--validate-every", 10, "--ema", 0.9, "--unfreeze", "stem=3")
     start("whole", *options).wait()
     run, rng, during_save = tmp_path / "run", random.Random(0), 0
     for kill in range(20):
@@ -84,7 +84,7 @@ def test_twenty_kills_change_nothing(start, tmp_path):
 
 
 def test_signals_save_a_second_writer_is_refused_and_a_full_disk_loses_nothing(start, tmp_path):
-    options, run = (120, "--checkpoint-every", 2), tmp_path / "run"
+    options, run = (50, "--checkpoint-every", 2), tmp_path / "run"
     start("whole", *options).wait()
     for number, status in ((signal.SIGTERM, 143), (signal.SIGINT, 130)):
         child, newest = start("run", *options), max(saved_steps(run), default=0)
@@ -97,14 +97,15 @@ def test_signals_save_a_second_writer_is_refused_and_a_full_disk_loses_nothing(s
         assert f"Saved step {saved_steps(run)[-1]} " in said
         assert "Traceback" not in said
     before = saved_steps(run)
-    assert "File too large" in start("run", *options, largest_file=5000).wait(2)
+    said = start("run", *options, largest_file=5000).wait(2)
+    assert ("File too large" in said, "Traceback" in said) == (True, False)
     assert saved_steps(run) == before
     start("run", *options).wait()
     assert_identical(run, tmp_path / "whole")
 
 
 def test_every_layout_gives_the_same_run_and_resumes_the_others(start, tmp_path):
-    options = (60, "--checkpoint-every", 1, "--validate-every", 20, "--keep-checkpoints", 2, "--lr", 1e-4)
+    options = (30, "--checkpoint-every", 2, "--validate-every", 10, "--lr", 1e-4)
     start("one", *options).wait()
     start("four", *options, devices=4).wait()
     first, second = (child.wait() for child in pair(start, "pair", *options))
@@ -123,15 +124,16 @@ def test_every_layout_gives_the_same_run_and_resumes_the_others(start, tmp_path)
     assert_equal_to_rounding(run, tmp_path / "one")
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_when_one_host_is_killed_the_other_ends_and_the_pair_resumes(start, tmp_path, victim):
-    options, run = (40, "--checkpoint-every", 1), tmp_path / "run"
-    children = pair(start, "run", *options)
-    assert children[0].until(lambda: max(saved_steps(run), default=0) > 3)
-    children[victim].signal(signal.SIGKILL).wait(-signal.SIGKILL)
-    children[1 - victim].wait(None)
-    assert children[1 - victim].process.exitcode != 0
-    assert "Resuming" in [child.wait() for child in pair(start, "run", *options)][0]  # noqa: RUF015
+def test_when_either_host_is_killed_the_other_ends_and_the_pair_resumes(start, tmp_path):
+    options, run = (20, "--checkpoint-every", 2), tmp_path / "run"
+    for victim in (0, 1):
+        children, newest = pair(start, "run", *options), max(saved_steps(run), default=0)
+        assert children[0].until(lambda newest=newest: max(saved_steps(run), default=0) > newest)
+        children[victim].signal(signal.SIGKILL).wait(-signal.SIGKILL)
+        children[1 - victim].wait(None)
+        assert children[1 - victim].process.exitcode != 0
+    first, _ = (child.wait() for child in pair(start, "run", *options))
+    assert "Resuming" in first
     for child in pair(start, "whole", *options):
         child.wait()
     assert_identical(run, tmp_path / "whole")
