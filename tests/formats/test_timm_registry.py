@@ -13,15 +13,17 @@ LARGEST = 250e6
 BATCH = 8
 
 
+def smaller(name):
+    return {"channels": [128] * 4} if "_bit" in name else {"layers": [1] * 4}
+
+
 @pytest.mark.slow
 def test_no_model_loads_as_the_wrong_network(oracle, tmp_path):
     oracle("timm_registry.py", tmp_path / "sizes.json")
     sizes = json.loads((tmp_path / "sizes.json").read_text())
     names, matched, refused, wrong = list(sizes), [], [], {}
-    # The giants differ from their smaller kin only in depth and width, so they are cut to one block a stage.
-    cases = [
-        f"timm:{name}:{json.dumps({'layers': [1] * 4} if sizes[name] > LARGEST else {})}" for name in names
-    ]
+    # The giants differ from their smaller kin only in depth and width, so they are made shallow or narrow.
+    cases = [f"timm:{name}:{json.dumps(smaller(name) if sizes[name] > LARGEST else {})}" for name in names]
     for start in range(0, len(names), BATCH):
         oracle("torch_models.py", tmp_path / "models", *cases[start : start + BATCH])
         for number, name in enumerate(names[start : start + BATCH]):
