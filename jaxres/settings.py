@@ -123,6 +123,7 @@ class Hints(Settings):
         None, "NAME", "nearest, bilinear, bicubic, lanczos, box or hamming"
     )
     classes: Any = option(None, "FILE", "class names, one on each line, in the head's order")
+    prototxt: PathText | None = option(None, "FILE", "the definition of a .caffemodel's network")
     dialect: Annotated[str, LowerCase] | None = option(
         None, "NAME", "read the tensor names as this dialect's"
     )

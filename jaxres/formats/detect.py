@@ -4,67 +4,89 @@ import atexit
 import dataclasses
 import shutil
 import tempfile
+from types import ModuleType
 
 from jaxres import files
-from jaxres.errors import JaxresError, brief, some
-from jaxres.formats.readers import safetensors
+from jaxres.errors import JaxresError, some
+from jaxres.formats.probe import Probe
+from jaxres.formats.readers import readers
 from jaxres.formats.tensor_file import TensorFile
 
-_READERS = (safetensors,)
-_FORMATS = "safetensors files and jaxres folders"
-WEIGHT_NAMES = ("model.safetensors",)
+_FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, Flax msgpack, Orbax"
+WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 """The names that the hub's libraries give to weights, best first."""
 SIDECARS = {"config": "config.json", "processor": "preprocessor_config.json"}
 
 
+def names_checkpoint(path: files.Path) -> bool:
+    """Whether a path exists, or is the prefix of a checkpoint's files."""
+    return path.exists() or bool(_entry_points(path))
+
+
 def open_tensors(path: files.Path) -> TensorFile:
-    """Opens a checkpoint file, or the one in a folder, with the config files beside it."""
-    path = _choose(path) if path.is_dir() else path
-    start = _start(path)
-    reader = next((reader for reader in _READERS if reader.recognises(start)), None)
+    """Opens the checkpoint that a file, folder or prefix names, with the config files beside it."""
+    probe = Probe.of(_choose(path))
+    reader = _reader(probe)
     if reader is None:
-        raise JaxresError(f"{path} {_what_it_is(start)}")
-    beside = {field: path.parent / name for field, name in SIDECARS.items()}
-    sidecars = {field: files.read_json(file) for field, file in beside.items() if file.exists()}
-    return dataclasses.replace(reader.read(_local(path)), **sidecars)
+        raise JaxresError(f"{probe.path} {_what_it_is(probe)}")
+    file: TensorFile = reader.read(_local(probe.path, reader))
+    beside = {field: probe.path.parent / name for field, name in SIDECARS.items()}
+    sidecars = {field: files.read_json(found) for field, found in beside.items() if found.exists()}
+    return dataclasses.replace(file, **sidecars)  # type: ignore[arg-type]
 
 
-def _choose(folder: files.Path) -> files.Path:
+def _reader(probe: Probe) -> ModuleType | None:
+    return next((reader for reader in readers() if reader.recognises(probe)), None)
+
+
+def _entry_points(path: files.Path) -> list[files.Path]:
+    return [
+        found
+        for reader in readers()
+        if hasattr(reader, "entry_points")
+        for found in reader.entry_points(path)
+    ]
+
+
+def _choose(path: files.Path) -> files.Path:
+    if not path.is_dir():
+        return next(iter(_entry_points(path)), path)
     for name in WEIGHT_NAMES:
-        if (folder / name).exists():
-            return folder / name
-    candidates = [child for child in files.children(folder) if not child.is_dir()]
-    found = [path for path in candidates if any(reader.recognises(_start(path)) for reader in _READERS)]
-    if len(found) > 1:
-        raise JaxresError(f"{folder} holds several checkpoints: {some([p.name for p in found])}. Name one.")
+        if (path / name).exists():
+            return path / name
+    found = _entry_points(path)
     if not found:
-        raise JaxresError(f"{folder} holds no checkpoint that jaxres reads ({_FORMATS}). Check the path.")
+        found = [child for child in files.children(path) if not child.is_dir() and _reader(Probe.of(child))]
+    if len(found) > 1:
+        raise JaxresError(f"{path} holds several checkpoints: {some([p.name for p in found])}. Name one.")
+    if not found:
+        raise JaxresError(f"{path} holds no checkpoint that jaxres reads ({_FORMATS}). Check the path.")
     return found[0]
 
 
-def _start(path: files.Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return bytes(file.read(512))
-    except OSError as error:
-        raise JaxresError(f"Cannot read {path}: {error.strerror or brief(error)}. Check the path.") from error
-
-
-def _what_it_is(start: bytes) -> str:
-    if not start:
+def _what_it_is(probe: Probe) -> str:
+    if not probe.start:
         return "is empty. Download it again."
-    if start.startswith(b"version https://git-lfs"):
+    if probe.start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself."
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+    if probe.start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return "is a web page, probably an error page saved in place of the weights. Download the raw file."
-    return f"is not in a format that jaxres reads ({_FORMATS}). Check the path, or convert the file."
+    if probe.start.startswith(b"PK\x03\x04") and not probe.members:
+        return "is an incomplete zip file, probably half a download. Download it again."
+    if probe.members or probe.start.startswith(b"\x1f\x8b") or probe.start[257:262] == b"ustar":
+        return "is an archive. Unpack it, and name the checkpoint inside."
+    return f"is incomplete, or in no format that jaxres reads ({_FORMATS}). Check the path, or download it again."
 
 
-def _local(path: files.Path) -> files.Path:
-    """Readers map files into memory, so a remote one is fetched, and kept until the process ends."""
+def _local(path: files.Path, reader: ModuleType) -> files.Path:
+    """Readers map files into memory, so remote ones are fetched, and kept until the process ends."""
     if not files.is_remote(path):
         return path
-    folder = tempfile.mkdtemp(prefix="jaxres-")
+    folder = files.Path(tempfile.mkdtemp(prefix="jaxres-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path.copy(files.Path(folder) / path.name)
-    return files.Path(folder) / path.name
+    if path.is_dir():
+        files.copy_tree(path, folder / path.name)
+        return folder / path.name
+    for file in {path, *(reader.companions(path) if hasattr(reader, "companions") else ())}:
+        file.copy(folder / file.name)
+    return folder / path.name

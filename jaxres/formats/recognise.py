@@ -1,47 +1,35 @@
 """Finding the network in a file that holds only names."""
 
 import dataclasses
+import importlib
 import re
-from collections.abc import Mapping
 
 from jaxres.errors import JaxresError, brief, some, suggestion
-from jaxres.formats import assemble
-from jaxres.formats.dialects import DIALECTS, timm
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.dialects import dialects as all_dialects
+from jaxres.formats.dialects import timm
+from jaxres.formats.dialects.dialect import Dialect
+from jaxres.formats.graphs import naming
+from jaxres.formats.network import Network
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.graph.graph import Graph
 from jaxres.settings import Hints
-from jaxres.surgery.tensors import Entry, is_training_state
+from jaxres.surgery.tensors import is_training_state
 
 
 class UnrecognisedError(JaxresError):
     """A file's tensors can be read, but its network cannot be built."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Network:
-    """A recognised network.
-
-    Attributes:
-        tensors: by our keys, in the shapes that the graph declares.
-        others: the file's other names.
-    """
-
-    dialect: str
-    graph: Graph
-    tensors: Mapping[str, Entry]
-    conventions: Conventions
-    others: list[str]
-
-
 def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     """The network of the dialect and the prefix that explain the most tensors. `label` names the file."""
-    if hints.dialect and hints.dialect not in DIALECTS:
+    if file.graph is not None and not hints.dialect:
+        return _translate(file, hints, label)
+    known = all_dialects()
+    if hints.dialect and hints.dialect not in known:
         raise JaxresError(
-            f"Unknown dialect '{hints.dialect}'.{suggestion(hints.dialect, DIALECTS)} "
-            f"The dialects are {', '.join(DIALECTS)}."
+            f"Unknown dialect '{hints.dialect}'.{suggestion(hints.dialect, known)} "
+            f"The dialects are {', '.join(known)}."
         )
-    dialects = [DIALECTS[hints.dialect]] if hints.dialect else list(DIALECTS.values())
+    dialects = [known[hints.dialect]] if hints.dialect else list(known.values())
     found = [(dialect, prefix) for dialect in dialects for prefix in dialect.prefixes(file.entries)]
     prefixes = sorted({prefix for _, prefix in found})
     if hints.prefix is not None and found:
@@ -80,6 +68,17 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     return network
 
 
+def _translate(file: TensorFile, hints: Hints, label: str) -> Network:
+    translator = importlib.import_module(f"jaxres.formats.graphs.{file.format}")
+    try:
+        return naming.with_our_paths(translator.translate(file, hints))
+    except JaxresError as error:
+        raise UnrecognisedError(
+            f"The network of {label} cannot be built: {str(error).rstrip('.')}. Its tensors can still fill a "
+            "network of your own, with jaxres.restore."
+        ) from error
+
+
 def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Network:
     translated, options = dialect.translate(file, prefix)
     tensors = dict(translated.values())
@@ -102,7 +101,7 @@ def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Netwo
             raise JaxresError(f"it also has {some(strangers, 3)}")
         if len(tensors) < len(translated):
             raise JaxresError("two of its tensors claim the same place")
-        graph, tensors = assemble.assemble(tensors, options | dict(conventions.options))
+        graph, tensors = dialect.build(tensors, options | dict(conventions.options))
     except JaxresError as error:
         named = file.config.get("architecture")
         raise JaxresError(

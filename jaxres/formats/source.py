@@ -91,7 +91,7 @@ def open_source(location: files.Location, hints: Hints | None) -> Source:
 
 
 def _existing(path: files.Path, location: files.Location) -> files.Path:
-    if path.exists():
+    if detect.names_checkpoint(path):
         return path
     beside = [child.name for child in files.children(path.parent)] if path.parent.is_dir() else []
     if isinstance(location, str) and hub.is_id(location):

@@ -16,6 +16,7 @@ class TensorFile:
     Attributes:
         format: the format's name, for the user.
         outputs_first: whether the format keeps kernels as OIHW and [out, in], as PyTorch does.
+        graph: the format's own description of the network, if the file has one, for `graphs/<format>.py`.
         config: the `config.json` beside it, if any.
         processor: the `preprocessor_config.json` beside it, if any.
     """
@@ -23,6 +24,7 @@ class TensorFile:
     format: str
     entries: Mapping[str, Entry]
     outputs_first: bool
+    graph: Any = None
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     processor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

@@ -16,7 +16,7 @@ from jaxres.surgery.tensors import Bundle
 from jaxres.training.config import Start
 from jaxres.workflows import models
 
-_OF_THE_FILE = {"classes", "dialect", "prefix"}
+_OF_THE_FILE = {"classes", "dialect", "prefix", "prototxt"}
 
 
 def restored(

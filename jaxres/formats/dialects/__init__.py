@@ -1,8 +1,19 @@
-"""Dialects: how each framework names a ResNet's tensors, and what its names leave unsaid."""
+"""Dialects: how each framework names a network's tensors, and what its names leave unsaid.
 
-from jaxres.formats.dialects import timm, transformers
+Every module here that has a tuple `DIALECTS` is found. Of two that fit a file equally, the earlier wins.
+"""
+
+import functools
+import importlib
+import pkgutil
+
 from jaxres.formats.dialects.dialect import Dialect
 
-DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for dialect in (timm.RESNET, timm.RESNET_V2, transformers.RESNET)
-}
+
+@functools.cache
+def dialects() -> dict[str, Dialect]:
+    """All dialects by name."""
+    modules = [
+        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
+    ]
+    return {dialect.name: dialect for module in modules for dialect in getattr(module, "DIALECTS", ())}

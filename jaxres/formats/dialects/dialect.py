@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from jaxres.formats import assemble
 from jaxres.formats.tensor_file import TensorFile
+from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery.tensors import Entry
 
@@ -43,7 +45,7 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """One way of naming a ResNet's tensors.
+    """One way of naming a network's tensors. A subclass may override `prefixes` and `translate`.
 
     Attributes:
         name: for `--dialect`.
@@ -52,6 +54,7 @@ class Dialect:
         first: where the source starts counting each of those, if not as we do (stage 1, block 0, conv 1).
         leaves: the endings of a layer's tensors, to `weight`, `kernel`, `scale`, `bias`, `mean` or `var`.
         conventions: gets the file, and its tensors under our keys.
+        build: from the tensors and the options to the graph and the tensors in its shapes.
         body: what precedes the anchor in some files but not the head, and so is no part of the prefix.
     """
 
@@ -63,19 +66,23 @@ class Dialect:
     first: Mapping[str, int] = dataclasses.field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
     body: str = ""
+    build: Callable[[Mapping[str, Entry], Mapping[str, Any]], tuple[Graph, dict[str, Entry]]] = (
+        assemble.assemble
+    )
 
     def prefixes(self, names: Collection[str]) -> list[str]:
         """The prefix of each network of this dialect among the names."""
-        found = (name.removesuffix(self.anchor) for name in names if name.endswith(self.anchor))
+        plain = (name.removesuffix(":0") for name in names)
+        found = (name.removesuffix(self.anchor) for name in plain if name.endswith(self.anchor))
         return [prefix.removesuffix(self.body) for prefix in found if not prefix[-1:].isalnum()]
 
     def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
         """Returns our key and entry for each name under the prefix that it knows, and the variants' options."""
         split = {
-            name: (name[len(prefix) : -len(ending)], leaf)
+            name: (name.removesuffix(":0")[len(prefix) : -len(ending)], leaf)
             for name in file.entries
             for ending, leaf in self.leaves.items()
-            if name.startswith(prefix) and name.endswith(ending)
+            if name.startswith(prefix) and name.removesuffix(":0").endswith(ending)
         }
         table, options = dict(self.layers), dict[str, Any]()
         for variant in self.variants:

@@ -183,3 +183,5 @@ RESNET_V2 = Dialect(
     first={"stage": 0},
     conventions=_v2_conventions,
 )
+
+DIALECTS = (RESNET, RESNET_V2)

@@ -89,3 +89,5 @@ RESNET = Dialect(
     first={"stage": 0, "conv": 0},
     conventions=_conventions,
 )
+
+DIALECTS = (RESNET,)

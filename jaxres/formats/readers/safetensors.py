@@ -7,15 +7,16 @@ import safetensors
 
 from jaxres import files
 from jaxres.errors import JaxresError, brief
+from jaxres.formats.probe import Probe
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.surgery.tensors import Entry
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 
 
-def recognises(start: bytes) -> bool:
+def recognises(probe: Probe) -> bool:
     """An 8-byte length, then a JSON object."""
-    return start[4:9] == b"\0\0\0\0{"
+    return probe.start[4:9] == b"\0\0\0\0{"
 
 
 def read(path: files.Path) -> TensorFile:

@@ -1,0 +1,1 @@
+"""Files that carry a graph. Each format has a module with `translate(file, hints)`, which gives a `Network`."""

@@ -1,0 +1,25 @@
+"""A network that was found in a file."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from jaxres.formats.dialects.dialect import Conventions
+from jaxres.graph.graph import Graph
+from jaxres.surgery.tensors import Entry
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A graph and its tensors.
+
+    Attributes:
+        dialect: the dialect's name, or the format's for a file that carries its graph.
+        tensors: by our keys, in the shapes that the graph declares.
+        others: the file's other names.
+    """
+
+    dialect: str
+    graph: Graph
+    tensors: Mapping[str, Entry]
+    conventions: Conventions
+    others: list[str]
