@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxres.surgery.fold import fold_batch_norm
     from jaxres.surgery.head import cut, replace_head
     from jaxres.surgery.stem import adapt_stem
+    from jaxres.workflows.exporting import export
     from jaxres.workflows.finetuning import finetune
     from jaxres.workflows.models import create, from_module, load, read_tensors, save
     from jaxres.workflows.own_loop import make_step
@@ -28,6 +29,7 @@ _HOMES = {
     "surgery.fold": ("fold_batch_norm",),
     "surgery.head": ("cut", "replace_head"),
     "surgery.stem": ("adapt_stem",),
+    "workflows.exporting": ("export",),
     "workflows.finetuning": ("finetune",),
     "workflows.models": ("create", "from_module", "load", "read_tensors", "save"),
     "workflows.own_loop": ("make_step",),
@@ -48,6 +50,7 @@ __all__ = [
     "diff",
     "drop",
     "evaluate",
+    "export",
     "finetune",
     "fold_batch_norm",
     "from_module",

@@ -84,7 +84,7 @@ def diff(source: str, other: str, **hints: Any) -> Result:
 
 def convert(source: str, out: str, overwrite: bool = False, **hints: Any) -> Result:
     model = jaxres.load(source, **hints)
-    jaxres.save(model, out, overwrite=overwrite)
+    jaxres.export(model, out, overwrite=overwrite)
     return {"out": out, "params": model.params, "macs": model.macs}, f"Saved {model} in {out}."
 
 

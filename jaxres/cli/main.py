@@ -33,7 +33,10 @@ _COMMANDS = {
     "predict": ("name the class of each image", "runs/flowers rose.jpg more-photos/"),
     "inspect": ("show what a checkpoint holds", "timm/resnet50.a1_in1k"),
     "diff": ("show what differs between two checkpoints", "timm/resnet18.a1_in1k runs/flowers"),
-    "convert": ("save any checkpoint as a jaxres folder", "microsoft/resnet-50 models/resnet50"),
+    "convert": (
+        "save any checkpoint as a jaxres folder, safetensors or ONNX",
+        "microsoft/resnet-50 models/resnet50",
+    ),
 }
 
 
@@ -108,9 +111,9 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     elif name == "diff":
         add("other", metavar="SOURCE", help="the checkpoint to compare it with")
     elif name == "convert":
-        add("out", metavar="OUT", help="a new folder")
+        add("out", metavar="OUT", help="a new folder, a .safetensors file or an .onnx file")
     if name in ("demo", "convert"):
-        add("--overwrite", action="store_true", help="replace what jaxres wrote there")
+        add("--overwrite", action="store_true", help="replace the file, or what jaxres wrote in the folder")
     if name in ("evaluate", "predict"):
         flags.add(parser, Inference)
     if name != "demo":

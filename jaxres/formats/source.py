@@ -52,7 +52,7 @@ class Source:
     def everything(self) -> Bundle:
         """The bundle, with the file's other tensors in a collection of their own."""
         others = {f"other/{path}": entry for path, entry in self.others.items()}
-        return dataclasses.replace(self.bundle, entries={**self.bundle.entries, **others})
+        return dataclasses.replace(self.bundle, entries={**self.bundle.entries, **others}, graph=self.graph)
 
     def model(self, module: nn.Module | None = None) -> Model:
         """Reads the tensors. `module` is the network of a checkpoint that was saved without a graph."""

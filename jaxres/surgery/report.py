@@ -71,7 +71,7 @@ class RestoreReport:
             rows.append(
                 (status, counts[status], some(self.summary(status), 6) + (f"  ({detail})" if detail else ""))
             )
-        taken, total = sum(counts[status] for status in TAKEN), sum(bool(row.target) for row in self.rows)
+        taken, total = len(self.taken()), sum(bool(row.target) for row in self.rows)
         return " ".join([f"Restored {taken} of {total} tensors.", *self.notes]), rows
 
     def __repr__(self) -> str:

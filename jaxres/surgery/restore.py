@@ -12,7 +12,7 @@ import numpy as np
 from jaxres import paths
 from jaxres.model import Model
 from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
-from jaxres.surgery import classes, gaps, head, stem, trees
+from jaxres.surgery import classes, gaps, head, stem, trees, wiring
 from jaxres.surgery.report import RestoreReport, Row
 from jaxres.surgery.tensors import Bundle, Entry, is_training_state, squeezed
 
@@ -33,6 +33,8 @@ def restore(
     pairs = _pair(wanted, renamed)
     skipped = _skipped(skip, wanted, renamed)
 
+    folded = _folded_biases(model, source, renamed, pairs, skipped)
+
     rows, adapters = [], {}
     for key in sorted(wanted, key=paths.natural_order):
         origin = pairs.get(key)
@@ -43,12 +45,17 @@ def restore(
         else:
             if adapter := _adapter(key, wanted[key], source.entries[origin], model, source):
                 adapters[key] = adapter
+            elif key in folded:
+                adapters[key] = adapter = _less(source.entries[folded[key]])
             row = _compare(wanted[key], source.entries[origin], adapter, renamed[origin] != origin)
             rows.append(Row(row[0], key, origin, row[1]))
     old_paths = paths.paths_of(source.entries)
     for key in sorted(source.entries.keys() - pairs.values(), key=paths.natural_order):
         status = "skipped" if ("source", key) in skipped else "unused"
         state = is_training_state(key) or is_training_state(old_paths[key])
+        if key in folded.values():
+            rows.append(Row("adapted", None, key, "folded into the batch norm's mean"))
+            continue
         rows.append(Row("training state" if state else status, None, key))
 
     report, new_paths = RestoreReport(tuple(rows)), paths.paths_of(renamed.values())
@@ -96,6 +103,32 @@ def _skipped(
             paths.select(pattern, wanted, "skip rule")  # Raises, with the nearest path.
         found |= hits
     return found
+
+
+def _folded_biases(
+    model: Model | None,
+    source: Bundle,
+    renamed: Mapping[str, str],
+    pairs: Mapping[str, str],
+    skipped: Collection[tuple[str, str]],
+) -> dict[str, str]:
+    """Maps a batch norm's mean in the target to the source's bias before it, where the target has no such bias."""
+    if not model or not model.graph:
+        return {}
+    means, wanted = wiring.biases_to_fold(model.graph), Bundle.of(model).entries
+    found = {
+        means[new]: old for old, new in renamed.items() if new in means and ("source", old) not in skipped
+    }
+    return {
+        mean: bias
+        for mean, bias in found.items()
+        if mean in pairs and ("target", mean) not in skipped
+        if wanted[mean].shape == source.entries[pairs[mean]].shape == source.entries[bias].shape
+    }
+
+
+def _less(bias: Entry) -> Adapter:
+    return "less the bias of the convolution before it", lambda mean: mean - np.asarray(bias.read())
 
 
 def _compare(want: Entry, have: Entry, adapter: Adapter | None, renamed: bool) -> tuple[str, str]:
@@ -155,6 +188,8 @@ def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[M
             notes.append(f"The preprocessing follows the source: {own}.")
         if not own.agrees(theirs, NORMALIZATION):
             notes.append(f"The target keeps its own normalisation, but the source's input is {theirs}.")
+    if graph and source.graph and (differing := wiring.differences(graph, source.graph, own.size)):
+        notes.append(differing)
     names, heads = model.classes, head.classifiers(graph) if graph else []
     if source.classes and heads and f"params/{heads[0].name}/kernel" in taken:
         names = names or source.classes

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxres.graph.graph import Graph
 from jaxres.model import Model
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery import trees
@@ -56,12 +57,13 @@ class Bundle:
     preprocessing: Preprocessing | None = None
     classes: list[str] | None = None
     read_many: Callable[[list[str]], dict[str, Any]] | None = None
+    graph: Graph | None = None
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":
         """The bundle of a model or a tree."""
         if isinstance(value, Model):
-            return cls(cls.of(value.variables).entries, value.preprocessing, value.classes)
+            return cls(cls.of(value.variables).entries, value.preprocessing, value.classes, graph=value.graph)
         return cls({key: Entry.of(leaf) for key, leaf in trees.flatten(value).items()})
 
     def read(self, keys: list[str]) -> dict[str, Any]:

@@ -123,7 +123,9 @@ def save(model: Model, path: files.Location, *, overwrite: bool = False) -> None
         overwrite: replace the model or the run there. Nothing that jaxres did not write is removed.
     """
     if os.fspath(path).lower().endswith((".safetensors", ".onnx")):
-        raise JaxresError(f"Cannot write {os.fspath(path)}: jaxres saves a model as a folder. Name a folder.")
+        raise JaxresError(
+            f"Cannot write {os.fspath(path)}: save writes a folder. For such a file, use jaxres.export."
+        )
     destination.save(checked(model), files.locate(path), overwrite)
 
 

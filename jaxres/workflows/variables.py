@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxres import paths, settings
+from jaxres import console, paths, settings
 from jaxres.errors import JaxresError
 from jaxres.model import Model
 from jaxres.settings import Hints
@@ -43,7 +43,12 @@ def restore(
             "restore takes the target first: a model or a tree. To open a path, use jaxres.load."
         )
     patterns = settings.check(settings.Patterns, skip or (), "skip")
-    return restoring.restore(target, _bundle(source, Hints.only(hints)), patterns, _rules(rename), strict)
+    filled, report = restoring.restore(
+        target, _bundle(source, Hints.only(hints)), patterns, _rules(rename), strict
+    )
+    for note in report.notes:
+        console.say(note)
+    return filled, report
 
 
 def diff(first: Any, second: Any, **hints: Any) -> differences.Diff:

@@ -149,3 +149,19 @@ def test_a_users_module_is_filled_from_a_pytorch_file_of_no_known_network(tmp_pa
     assert np.array_equal(variables["params"]["first"]["kernel"], weight.transpose(2, 3, 1, 0))
     assert isinstance(variables["batch_stats"]["first_norm"]["var"], jax.Array)
     assert variables["batch_stats"]["first_norm"]["var"].tolist() == [5] * 8
+
+
+def test_a_convolutions_bias_goes_into_the_batch_norm_after_it(tiny):
+    graph = tiny.graph.with_nodes(tiny.graph.by_name["stem/conv"].changed(bias=True))
+    bias = {"params/stem/conv/bias": np.linspace(-1, 1, 8, dtype="f4")}
+    source = tiny.replace(network=graph, variables=trees.nest(flat(tiny.variables) | bias))
+    model, report = jaxres.restore(tiny_model(1), source)
+    assert gap(model(images()), source(images())) < 1e-5
+    assert report["adapted"] == ["stem/norm/mean", "stem/conv/bias"]
+
+
+def test_equal_shapes_with_other_strides_are_said(capsys):
+    jaxres.restore(tiny_model(name="resnet50"), tiny_model(name="resnet50", epsilon=1.001e-5))
+    assert not capsys.readouterr().err
+    jaxres.restore(tiny_model(name="resnet50"), tiny_model(name="resnet50", stride="v1"))
+    assert "differs in stride at stage2/block0/conv1, stage2/block0/conv2" in capsys.readouterr().err

@@ -1,0 +1,51 @@
+"""Writing a model for other tools."""
+
+import importlib
+import os
+import tempfile
+from typing import Any
+
+from jaxres import files
+from jaxres.errors import JaxresError
+from jaxres.model import Model
+from jaxres.settings import Hints
+from jaxres.workflows import models
+
+_FORMATS = ("safetensors", "onnx")
+_NOT_WRITTEN = ("pt", "pth", "bin", "ckpt", "h5", "keras", "npz", "caffemodel", "msgpack", "tflite", "pb")
+
+
+def export(
+    source: Model | files.Location, out: files.Location, *, overwrite: bool = False, **hints: Any
+) -> None:
+    """Writes a model in the format that the name `out` asks for.
+
+    Args:
+        source: a model or any SOURCE.
+        out: a `.safetensors` file, an `.onnx` file, or a folder, as for `save`.
+        overwrite: replace what is there. A file is replaced only once the new one is whole.
+        **hints: as for `load`.
+    """
+    path = files.locate(out)
+    kind = path.suffix.lower().lstrip(".")
+    if kind in _NOT_WRITTEN:
+        raise JaxresError(
+            f"jaxres does not write .{kind} files. Name a .safetensors file, an .onnx file or a folder."
+        )
+    model = models.checked(models.as_model(source, Hints.only(hints)))
+    if kind not in _FORMATS:
+        return models.save(model, path, overwrite=overwrite)
+    model.require_graph(f"export to {kind}")
+    if path.is_dir() or (path.exists() and not overwrite):
+        fix = "" if path.is_dir() else ", or pass --overwrite (overwrite=True)"
+        raise JaxresError(f"{path} already exists. Choose another name{fix}.")
+    remote = files.is_remote(path)
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".jaxres-", dir=None if remote else path.parent) as folder:
+            whole = files.Path(folder) / path.name
+            importlib.import_module(f"jaxres.formats.exporters.{kind}").write(model, whole)
+            if remote:
+                whole.copy(path, overwrite=True)
+            else:
+                os.replace(whole, path)
