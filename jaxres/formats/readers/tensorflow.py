@@ -1,7 +1,128 @@
-"""Placeholder."""
+"""TensorFlow's checkpoints, V1 and V2: finding one among its files, and opening it."""
 
+import re
+
+from jaxres import files
+from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
+from jaxres.formats.readers import tf_records, tf_table, tf_v1, tf_v2
+from jaxres.formats.tensor_file import TensorFile
+
+_FIRST_RECORD = re.compile(rb"\x00\x00[\x80-\xff]{0,4}[\x01-\x7f][\x08\x0a]")
+_DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")
+_V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})")
+_STEP = re.compile(r"(.*)-(\d+)(?:\.ckpt)?(?:\.index|-00000-of-\d{5})?")
+_STATE = "checkpoint"
 
 
 def recognises(probe: Probe) -> bool:
-    return False
+    """A table's last bytes. One that was cut short shows by its first record, or by its name."""
+    if probe.end.endswith(tf_table.MAGIC) or _FIRST_RECORD.match(probe.start):
+        return True
+    # Snappy hides the first record of an old index. Text under such a name is an error page or a pointer.
+    return probe.path.suffix == ".index" and b"\0" in probe.start and bool(companions(probe.path))
+
+
+def entry_points(path: files.Path) -> list[files.Path]:
+    """The V1 file or the index that a folder, a prefix or another of the checkpoint's files stands for."""
+    if path.is_dir():
+        return _in_folder(path)
+    if not path.exists():
+        return _of_prefix(path.parent, path.name)
+    if path.name == "saved_model.pb":
+        return _of_prefix(path.parent / "variables", "variables")
+    if path.name == _STATE and (newest := _newest(path)):
+        found, problem = _in_folder(path.parent), f"only names the checkpoint {newest}, which is missing"
+    elif match := _DATA.fullmatch(path.name):
+        found = _of_prefix(path.parent, match[1])
+        problem = f"holds only values. Their names and shapes are in {match[1]}.index, which is missing"
+    elif path.suffix == ".meta" and Probe.of(path).start.startswith((b"\x0a", b"\x12")):
+        found = _of_prefix(path.parent, path.stem)
+        problem = f"holds only a graph. The weights are in {path.stem} or its .index and .data files, which are missing"
+    else:
+        return []
+    if not found:
+        raise JaxresError(f"{path} {problem}. Put all of the checkpoint's files in one folder.")
+    return found
+
+
+def companions(path: files.Path) -> list[files.Path]:
+    """The shards of an index, or all those of a V1 file that is one of several."""
+    shard = _V1_SHARD.fullmatch(path.name)
+    prefix = shard[1] if shard else path.name.removesuffix(".index") + ".data"
+    pattern = re.compile(re.escape(prefix) + r"-\d{5}-of-" + (shard[2] if shard else r"\d{5}"))
+    return [child for child in files.children(path.parent) if pattern.fullmatch(child.name)]
+
+
+def read(path: files.Path) -> TensorFile:
+    """Reads names and shapes; a tensor's checksum is verified when it is read. Strings are left out."""
+    table = _table(path)
+    with tf_records.reading(table.path):
+        # Under the empty key, V2 starts with a number (of shards) and V1 with a message (its contents).
+        if table.get(b"")[:1] == b"\x08":
+            entries = tf_v2.Index(table).entries()
+        else:
+            entries = tf_v1.entries(_v1_shards(path) or [table])
+    return TensorFile("tensorflow", entries, outputs_first=False)
+
+
+def _table(path: files.Path) -> tf_table.Table:
+    with tf_records.reading(str(path)):
+        return tf_table.Table(str(path))
+
+
+def _v1_shards(path: files.Path) -> list[tf_table.Table]:
+    match = _V1_SHARD.fullmatch(path.name)
+    if not match:
+        return []
+    return [_table(path.parent / f"{match[1]}-{i:05}-of-{match[2]}") for i in range(int(match[2]))]
+
+
+def _of_prefix(folder: files.Path, prefix: str) -> list[files.Path]:
+    if (folder / f"{prefix}.index").exists():
+        return [folder / f"{prefix}.index"]
+    if not folder.is_dir():
+        return []
+    if match := _V1_SHARD.fullmatch(prefix):
+        prefix = match[1]
+    pattern = re.compile(re.escape(prefix) + r"(-00000-of-\d{5})?")
+    return [child for child in files.children(folder) if pattern.fullmatch(child.name) and _is_table(child)][
+        :1
+    ]
+
+
+def _in_folder(folder: files.Path) -> list[files.Path]:
+    """A SavedModel's variables, a training folder's newest checkpoint, or else every checkpoint there."""
+    if found := _of_prefix(folder / "variables", "variables"):
+        return found
+    if (newest := _newest(folder / _STATE)) and (found := _of_prefix(folder, newest)):
+        return found
+
+    def likely(name: str) -> bool:
+        if _V1_SHARD.fullmatch(name):
+            return "-00000-of-" in name and not _DATA.fullmatch(name)
+        return name.endswith((".index", ".ckpt")) or bool(_STEP.fullmatch(name))
+
+    found = [child for child in files.children(folder) if likely(child.name) and _is_table(child)]
+    steps = {path: match for path in found if (match := _STEP.fullmatch(path.name))}
+    if len(steps) == len(found) and len({match[1] for match in steps.values()}) == 1:
+        return [max(found, key=lambda path: int(steps[path][2]))]
+    return found
+
+
+def _is_table(path: files.Path) -> bool:
+    return recognises(Probe.of(path))
+
+
+def _newest(state: files.Path) -> str:
+    """The prefix that a `checkpoint` file names, without its folder: that was on the training machine."""
+    line = Probe.of(state).start.partition(b"\n")[0] if state.exists() else b""
+    if not line.startswith(b"model_checkpoint_path"):
+        return ""
+    from google.protobuf import text_format
+
+    try:
+        named = text_format.Parse(line.decode(), tf_records.messages()["State"]()).model_checkpoint_path
+    except (text_format.ParseError, UnicodeError):
+        return ""
+    return str(re.split(r"[/\\]", named)[-1])
