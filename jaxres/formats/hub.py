@@ -6,6 +6,7 @@ import re
 from jaxres import files
 from jaxres.errors import JaxresError, brief
 from jaxres.formats import detect
+from jaxres.formats.readers import shards
 
 _ID = re.compile(r"(?:hf[_-]hub:|hf:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 _FILE_ENDINGS = (
@@ -20,7 +21,11 @@ _FILE_ENDINGS = (
     ".onnx",
     ".npz",
     ".caffemodel",
+    ".msgpack",
+    ".pth.tar",
+    shards.INDEX,
 )
+_WEIGHT_NAMES = (*detect.WEIGHT_NAMES, "pytorch_model.bin" + shards.INDEX)
 _IMAGENET_NAMES = "microsoft/resnet-50"
 _TIMEOUT_SECONDS = 15
 
@@ -37,23 +42,27 @@ def download(text: str) -> files.Path:
     match = _ID.fullmatch(text)
     assert match
     repo, revision = match.groups()
-    weights = next(filter(None, (_cached(repo, name, revision) for name in detect.WEIGHT_NAMES)), None)
+    weights = next(filter(_is_whole, (_cached(repo, name, revision) for name in _WEIGHT_NAMES)), None)
     config, processor = (_cached(repo, name, revision) for name in detect.SIDECARS.values())
     if weights and config and (processor or "architecture" in files.read_json(config)):
         return weights
     try:
         info = huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         present = [sibling.rfilename for sibling in info.siblings or ()]
-        name = next((name for name in detect.WEIGHT_NAMES if name in present), None)
+        name = next((name for name in _WEIGHT_NAMES if name in present), None)
         if name is None:
             raise JaxresError(
                 f"The hub's {repo} has no {' or '.join(detect.WEIGHT_NAMES)}. "
                 "Download its checkpoint and give that file's path."
             )
         names = [*(sidecar for sidecar in detect.SIDECARS.values() if sidecar in present), name]
-        return files.Path(
-            [huggingface_hub.hf_hub_download(repo, name, revision=revision) for name in names][-1]
-        )
+        fetch = functools.partial(huggingface_hub.hf_hub_download, repo, revision=revision)
+        found = files.Path([fetch(name) for name in names][-1])
+        for shard in _shards(found):
+            if shard not in present:
+                raise JaxresError(f"The hub's {repo} lacks its shard {shard}. Use another revision.")
+            fetch(shard)
+        return found
     except JaxresError:
         raise
     except Exception as error:  # The HTTP library, and with it the errors, differ between the hub's versions.
@@ -87,6 +96,14 @@ def imagenet_names() -> list[str] | None:
         return [labels[str(index)] for index in range(1000)]
     except Exception:  # The model works without names, and the caller says that it has none.
         return None
+
+
+def _shards(weights: files.Path) -> list[str]:
+    return shards.names(weights) if weights.name.endswith(shards.INDEX) else []
+
+
+def _is_whole(weights: files.Path | None) -> bool:
+    return weights is not None and all((weights.parent / name).exists() for name in _shards(weights))
 
 
 def _cached(repo: str, name: str, revision: str | None) -> files.Path | None:

@@ -1,5 +1,6 @@
 """The ResNets of timm and torchvision, which share their names."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from jaxres.surgery.tensors import Entry
 # Other architectures have these very tensors (resnetaa50 has ResNet-50's), so only known names pass.
 _KNOWN = re.compile(
     r"(tv_|ig_|ssl_|swsl_|gluon_)?(wide_|se)?res(net|next|netrs)\d+[cdst]?(_\d+x\d+d|_2|_gn|_v1[bcds])?"
-    r"|(gluon_)?senet154|test_resnet"
+    r"|(gluon_)?senet154|test_resnet|(ens_adv_)?inception_resnet_v2"
     r"|resnetv2_\d+([dt]?|d_gn|x\d+_bit\w*)"
 )
 _SHOWN_BY_SHAPES = {
@@ -104,7 +105,12 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
 
 
 def _v1_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
-    return _conventions(file, Preprocessing())
+    stem = tensors.get("params/stem/conv/kernel")
+    if stem is None or stem.shape[:1] != (3,) or "params/stem/conv2/kernel" in tensors:
+        return _conventions(file, Preprocessing())
+    found = _conventions(file, Preprocessing((32, 32), crop=1.0))
+    small = "a lone 3x3 stem marks a network for small images, with neither stride nor pool there"
+    return dataclasses.replace(found, assumed={**found.assumed, "dialect": small})
 
 
 def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
@@ -184,4 +190,4 @@ RESNET_V2 = Dialect(
     conventions=_v2_conventions,
 )
 
-DIALECTS = (RESNET, RESNET_V2)
+DIALECTS = (RESNET, dataclasses.replace(RESNET, name="torchvision"), RESNET_V2)

@@ -1,7 +1,84 @@
-"""Placeholder."""
+"""What `torch.save` writes. Nothing in the file is executed."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxres import files
+from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
+from jaxres.formats.readers import pytorch_containers as containers
+from jaxres.formats.readers import pytorch_tensors, shards, streams
+from jaxres.formats.readers.pickles import Inert
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.surgery.tensors import Entry
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_SUFFIX = ".bin"
 
 
 def recognises(probe: Probe) -> bool:
-    return False
+    """Any of the three layouts, or the index of several such files."""
+    return _layout(probe) is not None or shards.is_index(probe, _SUFFIX)
+
+
+def entry_points(path: files.Path) -> list[files.Path]:
+    """The index of a sharded checkpoint, for its folder or any shard."""
+    return shards.indexes(path, _SUFFIX)
+
+
+def companions(path: files.Path) -> list[files.Path]:
+    """The shards of an index."""
+    return shards.listed(path, _SUFFIX)
+
+
+def read(path: files.Path) -> TensorFile:
+    """Lists the tensors; those in nested containers get dotted names."""
+    return shards.read(path, _SUFFIX, _read_file)
+
+
+def _layout(probe: Probe) -> Callable[[files.Path], containers.Contents] | None:
+    start = probe.start
+    if any(map(containers.is_pickle, probe.members)):
+        return containers.read_zip
+    if _MAGIC.to_bytes(10, "little") in start[:24] or start.startswith(b"L%dL" % _MAGIC):
+        return containers.read_legacy
+    if start[257:262] == b"ustar" and any(start.startswith(b"sys_info\0", at) for at in (0, 1024)):
+        return containers.read_tar
+    return None
+
+
+def _read_file(path: files.Path) -> TensorFile:
+    layout = _layout(Probe.of(path))
+    with streams.parsing(path, "PyTorch"):
+        if layout is None:
+            raise ValueError("it lacks PyTorch's signature")
+        contents = layout(path)
+        found = pytorch_tensors.find(contents.root, contents.pickle_size, contents.data_size)
+    if not found:
+        raise JaxresError(
+            f"{path} is a PyTorch file without any tensor. Give the file that holds the weights."
+        )
+
+    def guarded(entry: Entry) -> Entry:
+        return dataclasses.replace(entry, read=streams.parsing(path, "PyTorch")(entry.read))
+
+    entries = {name: guarded(entry) for name, entry in found.items()}
+    return TensorFile("pytorch", entries, outputs_first=True, config=_timm_config(contents.root))
+
+
+def _timm_config(root: Any) -> dict[str, Any]:
+    """timm's training script saves its arguments, which name variants that shapes cannot show."""
+    if not (isinstance(root, dict) and root.get("version") == 2 and isinstance(root.get("args"), Inert)):
+        return {}
+    given = root["args"].state
+    if not isinstance(given, dict) or not isinstance(given.get("model"), str):
+        return {}
+    arguments = given["model_kwargs"] if isinstance(given.get("model_kwargs"), dict) else {}
+    return {
+        "architecture": given["model"].rpartition("/")[2],
+        "model_args": {
+            key: value if isinstance(value, str | int | float | None) else "..."
+            for key, value in {"global_pool": given.get("gp"), **arguments}.items()
+        },
+    }

@@ -8,22 +8,38 @@ import safetensors
 from jaxres import files
 from jaxres.errors import JaxresError, brief
 from jaxres.formats.probe import Probe
+from jaxres.formats.readers import shards
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.surgery.tensors import Entry
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
+_SUFFIX = ".safetensors"
 
 
 def recognises(probe: Probe) -> bool:
-    """An 8-byte length, then a JSON object."""
-    return probe.start[4:9] == b"\0\0\0\0{"
+    """An 8-byte length, then a JSON object; or the index of several such files."""
+    return probe.start[4:9] == b"\0\0\0\0{" or shards.is_index(probe, _SUFFIX)
+
+
+def entry_points(path: files.Path) -> list[files.Path]:
+    """The index of a sharded checkpoint, for its folder or any shard."""
+    return shards.indexes(path, _SUFFIX)
+
+
+def companions(path: files.Path) -> list[files.Path]:
+    """The shards of an index."""
+    return shards.listed(path, _SUFFIX)
 
 
 def read(path: files.Path) -> TensorFile:
-    """Maps the file; a tensor is copied out when it is read."""
+    """Maps the file, or each shard; a tensor is copied out when it is read."""
+    return shards.read(path, _SUFFIX, _read_file)
+
+
+def _read_file(path: files.Path) -> TensorFile:
     try:
         file = safetensors.safe_open(str(path), framework="numpy")
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, OSError) as error:
         raise JaxresError(
             f"{path} is an incomplete or damaged safetensors file ({brief(error)}). Download it again."
         ) from error
@@ -36,5 +52,10 @@ def read(path: files.Path) -> TensorFile:
             raise JaxresError(f"{name} in {path} is quantised ({code}). Use a 16- or 32-bit checkpoint.")
         dtype = jnp.dtype(bool if code == "BOOL" else _KINDS[kind] + code[len(kind) :])
         entries[name] = Entry(tuple(view.get_shape()), dtype, functools.partial(file.get_tensor, name))
-    written_by = (file.metadata() or {}).get("format")
-    return TensorFile("safetensors", entries, outputs_first=written_by not in ("flax", "jax", "tf", "mlx"))
+    metadata = file.metadata() or {}
+    return TensorFile(
+        "safetensors",
+        entries,
+        outputs_first=metadata.get("format") not in ("flax", "jax", "tf", "mlx"),
+        graph=metadata if "jaxres_graph" in metadata else None,
+    )

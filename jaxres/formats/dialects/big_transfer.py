@@ -1,0 +1,40 @@
+"""Big Transfer's npz files: pre-activation ResNets with group norm and standardised weights."""
+
+from collections.abc import Mapping
+
+from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.preprocessing import Preprocessing
+from jaxres.surgery.tensors import Entry
+
+_UNIT, _BLOCK = "block{stage}/unit{block}", "stage{stage}/block{block}"
+
+
+def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+    preprocessing = Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3)
+    # The epsilon is timm's, so that the npz and timm's copy of it are one network.
+    options = {"preact": True, "standardize_weights": 1e-8, "stem_pool": "zeros"}
+    return Conventions(options, preprocessing, assumed={"mean": f"the input is {preprocessing}"})
+
+
+DIALECTS = (
+    Dialect(
+        name="big-transfer",
+        anchor="root_block/standardized_conv2d/kernel",
+        layers={
+            "root_block/standardized_conv2d": "stem/conv",
+            _UNIT + "/a/group_norm": _BLOCK + "/norm1",
+            _UNIT + "/a/standardized_conv2d": _BLOCK + "/conv1",
+            _UNIT + "/b/group_norm": _BLOCK + "/norm2",
+            _UNIT + "/b/standardized_conv2d": _BLOCK + "/conv2",
+            _UNIT + "/c/group_norm": _BLOCK + "/norm3",
+            _UNIT + "/c/standardized_conv2d": _BLOCK + "/conv3",
+            _UNIT + "/a/proj/standardized_conv2d": _BLOCK + "/shortcut/conv",
+            "group_norm": "norm",
+            "head/conv2d": "head",
+        },
+        leaves={"/kernel": "kernel", "/bias": "bias", "/gamma": "scale", "/beta": "bias"},
+        first={"block": 1},
+        conventions=_conventions,
+    ),
+)

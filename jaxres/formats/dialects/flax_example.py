@@ -1,0 +1,76 @@
+"""The ResNets of Flax's ImageNet example, as variables or inside a training state."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxres.errors import JaxresError
+from jaxres.formats import assemble
+from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.graph.graph import Graph
+from jaxres.preprocessing import Preprocessing
+from jaxres.surgery.tensors import Entry
+
+_NAME = re.compile(r"(?:params|batch_stats)/(?:(?:Bottleneck)?ResNetBlock_([0-9]{1,4})/)?(.+)")
+_BLOCK = "stage{stage}/block{block}"
+
+
+class _FlaxExample(Dialect):
+    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+        """Blocks are numbered straight through; each projection after the first block starts a stage."""
+        matches = {
+            name: _NAME.fullmatch(name, len(prefix)) for name in file.entries if name.startswith(prefix)
+        }
+        parts = {name: (match[1] and int(match[1]), match[2]) for name, match in matches.items() if match}
+        starts = sorted(
+            {0, *(number for number, rest in parts.values() if number and rest == "conv_proj/kernel")}
+        )
+        names = {}
+        for name, (number, rest) in parts.items():
+            earlier = [start for start in starts if isinstance(number, int) and start <= number]
+            names[f"{len(earlier)}/{int(number) - earlier[-1]}/{rest}" if earlier else rest] = name
+        staged = dataclasses.replace(file, entries={new: file.entries[old] for new, old in names.items()})
+        translated, options = super().translate(staged, "")
+        return {names[new]: found for new, found in translated.items()}, options
+
+
+def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+    preprocessing = Preprocessing(interpolation="bicubic")
+    assumed = {
+        "dialect": "the network is wired as in Flax's ImageNet example: SAME padding, ReLU and epsilon 1e-5",
+        "mean": f"the input is {preprocessing}",
+    }
+    # Without `norm`, a file of parameters alone would pass for a network with group norm.
+    return Conventions(
+        {"padding": "same", "stem_pool": "same", "norm": "batch"}, preprocessing, assumed=assumed
+    )
+
+
+def _build(tensors: Mapping[str, Entry], options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
+    graph, fitted = assemble.assemble(tensors, options)
+    if fitted["params/stem/conv/kernel"].shape[:2] != (7, 7):
+        raise JaxresError("its stem is not 7x7, so its strides and pool are unknown")
+    return graph.with_nodes(graph.by_name["stem/conv"].changed(padding="symmetric")), fitted
+
+
+DIALECTS = (
+    _FlaxExample(
+        name="flax",
+        anchor="params/conv_init/kernel",
+        layers={
+            "conv_init": "stem/conv",
+            "bn_init": "stem/norm",
+            "{stage}/{block}/Conv_{conv}": _BLOCK + "/conv{conv}",
+            "{stage}/{block}/BatchNorm_{conv}": _BLOCK + "/norm{conv}",
+            "{stage}/{block}/conv_proj": _BLOCK + "/shortcut/conv",
+            "{stage}/{block}/norm_proj": _BLOCK + "/shortcut/norm",
+            "Dense_0": "head",
+        },
+        leaves={f"/{leaf}": leaf for leaf in ("kernel", "scale", "bias", "mean", "var")},
+        first={"conv": 0},
+        conventions=_conventions,
+        build=_build,
+    ),
+)

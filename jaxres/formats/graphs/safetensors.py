@@ -1,0 +1,60 @@
+"""The network in the metadata of a safetensors file that jaxres exported."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxres import settings
+from jaxres.errors import JaxresError, brief
+from jaxres.formats import assemble
+from jaxres.formats.dialects.dialect import Conventions
+from jaxres.formats.network import Network
+from jaxres.formats.tensor_file import TensorFile
+from jaxres.graph import weights
+from jaxres.graph.graph import IMAGE, Graph
+from jaxres.preprocessing import Preprocessing
+from jaxres.settings import Hints
+
+VERSION = 1
+
+
+def translate(file: TensorFile, hints: Hints) -> Network:
+    """The graph, preprocessing and class names as they were exported."""
+    try:
+        return _network(file, file.graph)
+    except JaxresError:
+        raise
+    except Exception as error:  # A layer can fail in any way on settings that it was never meant to have.
+        raise JaxresError(f"its metadata is not as jaxres writes it ({brief(error)})") from error
+
+
+def _network(file: TensorFile, metadata: Mapping[str, str]) -> Network:
+    def stated(key: str) -> Any:
+        return json.loads(metadata.get(key, "null"))
+
+    if stated("jaxres_version") != VERSION:
+        raise JaxresError(f"its format is not version {VERSION}, so it needs a newer jaxres")
+    graph, fields = Graph.from_json(stated("jaxres_graph")), stated("preprocessing")
+    if image := stated("mean_image"):
+        fields["mean_image"] = np.frombuffer(base64.b64decode(image["float32"]), "<f4").reshape(
+            image["shape"]
+        )
+    preprocessing = settings.check(Preprocessing, fields)
+    if graph.inputs[IMAGE][-1] != preprocessing.bands or not graph.outputs:
+        raise ValueError("the graph's input or output is wrong")
+    graph.slice(graph.outputs)
+
+    names = stated("jaxres_names") or {key: key for key in weights.declared(graph, preprocessing.size)}
+    found = {
+        key: file.kernel(name) if key.endswith("/kernel") else file.entries[name]
+        for key, name in names.items()
+        if name in file.entries
+    }
+    classes = settings.check(list[str] | None, stated("classes"), "classes")
+    conventions = Conventions(preprocessing=preprocessing, classes=classes, imagenet=False)
+    used = set(names.values())
+    others = [name for name in file.entries if name not in used]
+    return Network("jaxres", graph, assemble.check(graph, found, preprocessing.size), conventions, others)
