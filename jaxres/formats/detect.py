@@ -28,7 +28,7 @@ def open_tensors(path: files.Path) -> TensorFile:
     probe = Probe.of(_choose(path))
     reader = _reader(probe)
     if reader is None:
-        raise JaxresError(f"{probe.path} {_what_it_is(probe)}")
+        raise JaxresError(f"{probe.path} {what_it_is(probe)}")
     file: TensorFile = reader.read(_local(probe.path, reader))
     beside = {field: probe.path.parent / name for field, name in SIDECARS.items()}
     sidecars = {field: files.read_json(found) for field, found in beside.items() if found.exists()}
@@ -64,7 +64,8 @@ def _choose(path: files.Path) -> files.Path:
     return found[0]
 
 
-def _what_it_is(probe: Probe) -> str:
+def what_it_is(probe: Probe) -> str:
+    """Completes a sentence about a file that is not the checkpoint it should be."""
     if not probe.start:
         return "is empty. Download it again."
     if probe.start.startswith(b"version https://git-lfs"):
