@@ -66,12 +66,8 @@ def _choose(path: files.Path) -> files.Path:
 
 def what_it_is(probe: Probe) -> str:
     """Completes a sentence about a file that is not the checkpoint it should be."""
-    if not probe.start:
-        return "is empty. Download it again."
-    if probe.start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself."
-    if probe.start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        return "is a web page, probably an error page saved in place of the weights. Download the raw file."
+    if probe.stand_in:
+        return probe.stand_in
     if probe.start.startswith(b"PK\x03\x04") and not probe.members:
         return "is an incomplete zip file, probably half a download. Download it again."
     if probe.members or probe.start.startswith(b"\x1f\x8b") or probe.start[257:262] == b"ustar":

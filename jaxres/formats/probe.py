@@ -40,6 +40,19 @@ class Probe:
                 f"Cannot read {path}: {error.strerror or brief(error)}. Check the path."
             ) from error
 
+    @property
+    def stand_in(self) -> str:
+        """What a failed download left in a file's place, and the fix, as a sentence about it; else nothing."""
+        if not self.start:
+            return "is empty. Download it again."
+        if self.start.startswith(b"version https://git-lfs"):
+            return "is a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself."
+        if self.start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+            return (
+                "is a web page, probably an error page saved in place of the weights. Download the raw file."
+            )
+        return ""
+
     @functools.cached_property
     def members(self) -> list[str]:
         """The names in a zip file; none for any other file, or for one whose directory is lost."""
