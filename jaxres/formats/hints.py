@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxres import files
 from jaxres.errors import JaxresError, brief
+from jaxres.formats.readers import caffe
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
 
@@ -35,7 +36,7 @@ def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
         changes["mean_image"] = None
     if hints.mean_image:
         bgr = (hints.channels or stated.channels) == "bgr"
-        changes |= {"mean_image": _read_mean_image(files.locate(hints.mean_image), bgr), "standardize": False}
+        changes |= {"mean_image": read_mean_image(files.locate(hints.mean_image), bgr), "standardize": False}
     if hints.crop:
         changes |= {"crop": hints.crop, "keep_sized": False}
     return stated.replace(**changes)
@@ -56,17 +57,24 @@ def classes(hint: Any, count: int) -> list[str]:
     return names
 
 
-def _read_mean_image(path: files.Path, bgr: bool) -> np.ndarray:
-    """A .npy array in the model's channel order (HWC or CHW), or a picture."""
+def read_mean_image(path: files.Path, bgr: bool) -> np.ndarray:
+    """A .npy array or a Caffe .binaryproto in the model's channel order (HWC or CHW), or a picture."""
     try:
         data = path.read_bytes()
-        if data.startswith(b"\x93NUMPY"):
+        if caffe.is_blob(data[:4096]):
+            blob = caffe.read_blob(path).read()
+            image = np.moveaxis(blob.reshape((1, 1, 1, *blob.shape)[-3:]), 0, -1)
+        elif data.startswith(b"\x93NUMPY"):
             image = np.atleast_3d(np.load(io.BytesIO(data), allow_pickle=False).squeeze())
             image = np.moveaxis(image, 0, -1) if image.shape[0] <= 4 < image.shape[-1] else image
         else:
             image = np.atleast_3d(np.asarray(Image.open(io.BytesIO(data))))[..., :: -1 if bgr else 1]
-        return np.ascontiguousarray(image, np.float32)
+        with np.errstate(all="ignore"):
+            image = np.ascontiguousarray(image, np.float32)
+        if not np.isfinite(image).all():
+            raise ValueError("some of its values are not finite")
+        return image
     except (OSError, ValueError) as error:
         raise JaxresError(
-            f"Cannot read the mean image {path} ({brief(error)}). Give a .npy file or a picture."
+            f"Cannot read the mean image {path} ({brief(error)}). Give a .npy file, a .binaryproto or a picture."
         ) from error

@@ -1,7 +1,10 @@
 """Protobuf message classes from a table, so that reading a format needs neither its framework nor protoc."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
+
+_TWO_VARINTS = re.compile(rb"([\x80-\xff]{0,9}[\x00-\x7f])" * 2)
 
 Field = tuple[int, str] | tuple[int, str, bool | int | float | str]
 """A field's number, its type, and its default if that is not zero.
@@ -61,3 +64,21 @@ def build(
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"table.{name}"))
         for name in messages
     }
+
+
+def leading_fields(data: bytes) -> list[tuple[int, int | bytes, int]]:
+    """The top-level fields of a message whose end may be missing, which protobuf itself cannot parse.
+
+    Each is its number, its value (an integer, or as much of its bytes as there is) and its declared length.
+    The list ends before anything else. It serves to recognise a file by its start.
+    """
+    fields: list[tuple[int, int | bytes, int]] = []
+    at = 0
+    while found := _TWO_VARINTS.match(data, at):
+        tag, value = (sum((b & 127) << 7 * i for i, b in enumerate(part)) for part in found.groups())
+        if tag & 7 not in (0, 2):
+            break
+        length = value if tag & 7 else 0
+        fields.append((tag >> 3, data[found.end() : found.end() + length] if tag & 7 else value, length))
+        at = min(found.end() + length, len(data))
+    return fields

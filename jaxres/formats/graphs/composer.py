@@ -41,7 +41,7 @@ def require(condition: object, problem: str) -> None:
 
 def decimal(value: float) -> float:
     """A float32 setting as it was typed: 1e-05, not 9.99999975e-06."""
-    require(math.isfinite(value), f"a setting is {value}")
+    require(abs(value) <= float(np.finfo(np.float32).max), f"a setting is {value}")
     return float(str(np.float32(value)))
 
 
