@@ -23,7 +23,14 @@ from jaxres.surgery import trees
 from jaxres.surgery.tensors import Bundle, Entry
 
 _OVERRIDDEN_BY = {"mean": ("mean", "std", "mean_image", "standardize", "channels", "size", "crop")}
-_FLAX_LEAVES = {"running_mean": "mean", "running_var": "var"}
+_FLAX_LEAVES = {
+    "running_mean": "mean",
+    "running_var": "var",
+    "gamma": "scale",
+    "beta": "bias",
+    "moving_mean": "mean",
+    "moving_variance": "var",
+}
 
 
 @dataclasses.dataclass(frozen=True)
