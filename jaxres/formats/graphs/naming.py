@@ -138,8 +138,14 @@ def _output(chain: list[Node], block: str) -> Iterator[tuple[Node, str]]:
 def _stem(nodes: list[Node]) -> Iterable[tuple[Node, str]]:
     count = 0
     for node in nodes:
-        count += isinstance(node.layer, layers.Conv)
-        word = _word(node)
+        word, layer = _word(node), node.layer
+        if (
+            not count
+            and isinstance(layer, layers.Conv)
+            and (layer.kernel, layer.groups) == (1, layer.features)
+        ):
+            word = "rescale"  # The file normalises each channel of the image itself.
+        count += word == "conv"
         suffix = "" if count == 1 or word not in ("conv", "norm", "act") else count
         yield node, f"stem/{word}{suffix}"
 
