@@ -14,6 +14,8 @@ from jaxres.formats.tensor_file import TensorFile
 from jaxres.settings import Hints
 from jaxres.surgery.tensors import is_training_state
 
+_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|_k\.")
+
 
 class UnrecognisedError(JaxresError):
     """A file's tensors can be read, but its network cannot be built."""
@@ -50,8 +52,8 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
                 f"{some(list(file.entries), 3)}. List them with `jaxres inspect`, and fill a network of your "
                 "own from them with jaxres.restore."
             )
-        # Among equals the shortest prefix wins: `model.` before `model_ema.`, `encoder_q.` by its name.
-        ranked = sorted(found, key=lambda item: (len(item[1]), "_k." in item[1], item[1]))
+        # Among equals the shortest prefix wins, unless it names a moving average of another network.
+        ranked = sorted(found, key=lambda item: (bool(_AVERAGE.search(item[1])), len(item[1]), item[1]))
         dialect, prefix = max(ranked[:32], key=lambda item: len(item[0].translate(file, item[1])[0]))
         network = _build(file, dialect, prefix, label)
     except JaxresError as error:
