@@ -12,8 +12,8 @@ _UNIT, _BLOCK = "block{stage}/unit{block}", "stage{stage}/block{block}"
 
 def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
     preprocessing = Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3)
-    # The epsilon is timm's, so that the npz and timm's copy of it are one network.
-    options = {"preact": True, "standardize_weights": 1e-8, "stem_pool": "zeros"}
+    # The authors' epsilon. timm runs its copies of these weights with 1e-8.
+    options = {"preact": True, "standardize_weights": 1e-10, "stem_pool": "zeros"}
     return Conventions(options, preprocessing, assumed={"mean": f"the input is {preprocessing}"})
 
 

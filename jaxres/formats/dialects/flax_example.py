@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxres.errors import JaxresError
@@ -13,15 +13,34 @@ from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery.tensors import Entry
 
-_NAME = re.compile(r"(?:params|batch_stats)/(?:(?:Bottleneck)?ResNetBlock_([0-9]{1,4})/)?(.+)")
+_NAME = re.compile(r"(?:(?:Bottleneck)?ResNetBlock_([0-9]{1,4})/)?(.+)", re.DOTALL)
+_FIRST_MEAN = "bn_init/mean"
 _BLOCK = "stage{stage}/block{block}"
 
 
+def _statistics(names: Collection[str], prefix: str) -> str:
+    """Where the statistics of the parameters under `prefix` are: in the same place, or in the only one."""
+    parts = prefix.split("/")
+    for i in reversed(range(len(parts))):
+        if parts[i].endswith("params"):
+            return "/".join([*parts[:i], "batch_stats", *parts[i + 1 :]])
+    # `flax.optim` kept the parameters in `optimizer/target`, and the statistics in `model_state`.
+    places = [name.removesuffix(_FIRST_MEAN) for name in names if name.endswith(_FIRST_MEAN)]
+    return places[0] if len(places) == 1 else prefix
+
+
 class _FlaxExample(Dialect):
+    def prefixes(self, names: Collection[str]) -> list[str]:
+        """An optimiser's state repeats the parameters' names."""
+        return [prefix for prefix in super().prefixes(names) if "opt_state/" not in prefix]
+
     def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
         """Blocks are numbered straight through; each projection after the first block starts a stage."""
         matches = {
-            name: _NAME.fullmatch(name, len(prefix)) for name in file.entries if name.startswith(prefix)
+            name: _NAME.fullmatch(name, len(start))
+            for start in (prefix, _statistics(file.entries, prefix))
+            for name in file.entries
+            if name.startswith(start)
         }
         parts = {name: (match[1] and int(match[1]), match[2]) for name, match in matches.items() if match}
         starts = sorted(
@@ -58,7 +77,7 @@ def _build(tensors: Mapping[str, Entry], options: Mapping[str, Any]) -> tuple[Gr
 DIALECTS = (
     _FlaxExample(
         name="flax",
-        anchor="params/conv_init/kernel",
+        anchor="conv_init/kernel",
         layers={
             "conv_init": "stem/conv",
             "bn_init": "stem/norm",

@@ -19,6 +19,7 @@ def write(model: Model, path: files.Path) -> None:
 
     The metadata holds `classes`, `preprocessing` and the graph, each as JSON.
     """
+    graph = model.require_graph("export to safetensors")
     tensors = {key: trees.to_numpy(leaf) for key, leaf in trees.flatten(model.variables).items()}
     described = model_folder.describe(model)
     stated = {
@@ -29,26 +30,26 @@ def write(model: Model, path: files.Path) -> None:
     if model.preprocessing.mean_image is not None:  # As a tensor it would fail PyTorch's strict loading.
         image = np.asarray(model.preprocessing.mean_image, "<f4")
         stated["mean_image"] = {"shape": image.shape, "float32": base64.b64encode(image.tobytes()).decode()}
-    if model.graph:
-        stated["jaxres_graph"] = described["graph"]
 
     try:
-        layout = timm_layout.convert(model.graph, tensors)
+        layout = timm_layout.convert(graph, tensors)
     except timm_layout.NotTimmError as reason:
         kind = "flax"
-        opener = "jaxres.load" if model.graph else "jaxres.restore"
         console.say(
             f"timm and torchvision have no such network: {reason}. {path.name} keeps jaxres's names and axis "
-            f"order, and opens with {opener}.{' For other tools, export to .onnx.' if model.graph else ''}"
+            "order, and opens with jaxres.load. For other tools, export to .onnx."
         )
     else:
-        kind, tensors = "pt", layout.tensors
+        kind, graph, tensors = "pt", layout.graph, layout.tensors
         stated["jaxres_names"] = layout.names
+        if layout.changes:
+            console.say(f"To make the network timm's, with the same logits: {'; '.join(layout.changes)}.")
         if layout.arguments:
             stated["timm_arguments"] = layout.arguments
             given = ", ".join(f"{name}={value!r}" for name, value in layout.arguments.items())
             console.say(f"For the same logits, give timm.create_model {given}.")
 
+    stated["jaxres_graph"] = graph.to_json()
     metadata = {"format": kind} | {key: json.dumps(value) for key, value in stated.items()}
     data = safetensors.numpy.save(
         {name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata

@@ -1,18 +1,21 @@
 """A network's tensors as timm and torchvision keep them, if they would compute the same with them."""
 
 import dataclasses
+import functools
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxres import layers
 from jaxres.errors import JaxresError
-from jaxres.formats.dialects import timm
+from jaxres.formats.dialects import inception_resnet, timm
 from jaxres.formats.dialects.dialect import Dialect
+from jaxres.formats.exporters import equivalence
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.graph.graph import Graph, Node
+from jaxres.graph.graph import Graph
 from jaxres.layers import window
 from jaxres.surgery.tensors import Entry
 
@@ -56,6 +59,10 @@ _V2_OUTER = {"stem/conv": "stem.conv", "norm": "norm", "head": "head.fc"}
 _V2_INNER = {f"{kind}{n}": f"{kind}{n}" for kind in ("conv", "norm") for n in (1, 2, 3)} | {
     "shortcut/conv": "downsample.conv"
 }
+_INCEPTION = {path: name for name, path in reversed(list(inception_resnet.TIMM.layers.items()))}
+_OPTIONS = {"act_layer": "activation", "output_stride": "output_stride"}
+_EPSILON = 1e-8
+"""timm's, for standardised weights."""
 
 
 class NotTimmError(Exception):
@@ -67,42 +74,83 @@ class Layout:
     """A PyTorch state dict.
 
     Attributes:
-        names: the name of each of our keys.
+        graph: the network of exactly these tensors.
+        names: the name of each of its keys.
         arguments: those of `timm.create_model` that differ from its defaults and that shapes do not show.
+        changes: for the user, what was done to the network so that it is timm's.
     """
 
     tensors: dict[str, np.ndarray]
+    graph: Graph
     names: dict[str, str]
     arguments: dict[str, Any]
+    changes: list[str]
 
 
-def convert(graph: Graph | None, variables: Mapping[str, np.ndarray]) -> Layout:
+def convert(graph: Graph, variables: Mapping[str, np.ndarray]) -> Layout:
     """Renames the variables, and checks that the network which timm's dialect finds in them is this one."""
-    if graph is None or not {"stem/conv", "stage1/block0/conv1"} <= graph.by_name.keys():
-        raise NotTimmError("it is not a ResNet")
+    graph, variables, changes = _conformed(graph, variables)
     preact = "norm" in graph.by_name
-    _refuse_extras(graph, preact)
+    if {"stem/conv", "stage1/block0/project"} <= graph.by_name.keys():
+        dialect, choices = inception_resnet.TIMM, [dict[str, Any]()]
+        tensors, names = _state_dict(variables, functools.partial(_inception_name, graph))
+    elif {"stem/conv", "stage1/block0/conv1"} <= graph.by_name.keys():
+        _refuse_extras(graph, preact)
+        dialect, choices = timm.RESNET_V2 if preact else timm.RESNET, list(_arguments(graph))
+        tensors, names = _state_dict(variables, functools.partial(_resnet_name, graph, preact))
+    else:
+        raise NotTimmError("it is not a ResNet")
+    difference = ""
+    for arguments in choices:
+        if not (difference := equivalence.difference(graph, _rebuilt(dialect, tensors, arguments))):
+            return Layout(tensors, graph, names, arguments, changes)
+    raise NotTimmError(difference)
+
+
+def _conformed(
+    whole: Graph, variables: Mapping[str, np.ndarray]
+) -> tuple[Graph, dict[str, np.ndarray], list[str]]:
+    """The network with the same logits, in the form that timm gives its layers; and what was changed."""
+    graph = whole.slice(dict(list(whole.outputs.items())[:1]))
+    kept = {key: array for key, array in variables.items() if _split(key)[0] in graph.by_name}
+    changes = {"its auxiliary head is left out": len(kept) < len(variables)}
+    changed = []
+    for node in graph.nodes:
+        layer, at = node.layer, f"params/{node.name}"
+        if isinstance(layer, layers.BatchNorm) and not (layer.scale and layer.bias):
+            mean = kept[f"batch_stats/{node.name}/mean"]
+            kept = {f"{at}/scale": np.ones_like(mean), f"{at}/bias": np.zeros_like(mean)} | kept
+            changed.append(node.changed(scale=True, bias=True))
+            changes["batch norms get the scale or the bias that they lack"] = True
+        if isinstance(layer, layers.Conv) and layer.standardize and layer.standardize != _EPSILON:
+            # Scaling a kernel and the root of its epsilon alike leaves the standardised kernel as it is.
+            kept[f"{at}/kernel"] = kept[f"{at}/kernel"] * math.sqrt(_EPSILON / layer.standardize)
+            changed.append(node.changed(standardize=_EPSILON))
+            changes[f"standardised kernels are scaled for an epsilon of {_EPSILON}"] = True
+    return graph.with_nodes(*changed), kept, [change for change, made in changes.items() if made]
+
+
+def _split(key: str) -> tuple[str, str]:
+    path, _, leaf = key.partition("/")[2].rpartition("/")
+    return path, leaf
+
+
+def _state_dict(
+    variables: Mapping[str, np.ndarray], layer_name: Callable[[str], str | None]
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     tensors, names = {}, {}
     for key, array in variables.items():
-        path, _, leaf = key.partition("/")[2].rpartition("/")
-        layer = _layer_name(graph, path, preact)
-        if (
-            leaf == "kernel" and array.ndim == 2 and layer != "fc"
-        ):  # The other dense layers are 1x1 convolutions.
+        path, leaf = _split(key)
+        layer = layer_name(path)
+        if layer is None or leaf not in _LEAVES:
+            raise NotTimmError(f"they have no place for {path}")
+        if array.ndim == 2 and layer not in ("fc", "classif"):  # The other dense layers are 1x1 convolutions.
             array = array[None, None]
         names[key] = f"{layer}.{_LEAVES[leaf]}"
         tensors[names[key]] = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
         if leaf == "mean":
             tensors[f"{layer}.num_batches_tracked"] = np.zeros((), np.int64)
-
-    difference = ""
-    for arguments in _arguments(graph):
-        difference = _difference(
-            graph, _rebuilt(timm.RESNET_V2 if preact else timm.RESNET, tensors, arguments)
-        )
-        if not difference:
-            return Layout(tensors, names, arguments)
-    raise NotTimmError(difference)
+    return tensors, names
 
 
 def _refuse_extras(graph: Graph, preact: bool) -> None:
@@ -111,8 +159,6 @@ def _refuse_extras(graph: Graph, preact: bool) -> None:
         layer = node.layer
         if isinstance(layer, layers.Conv | layers.Dense) and layer.bias != isinstance(layer, layers.Dense):
             raise NotTimmError(f"{node.name} has {'a' if layer.bias else 'no'} bias")
-        if isinstance(layer, layers.BatchNorm) and not (layer.scale and layer.bias):
-            raise NotTimmError(f"{node.name} lacks a scale or a bias")
         if isinstance(layer, layers.Pad) and any(layer.channels):
             raise NotTimmError(f"{node.name} is a shortcut without weights")
         projection = node.name.endswith("/shortcut/conv")
@@ -125,7 +171,7 @@ def _refuse_extras(graph: Graph, preact: bool) -> None:
         raise NotTimmError("it does not have four stages")
 
 
-def _layer_name(graph: Graph, path: str, preact: bool) -> str:
+def _resnet_name(graph: Graph, preact: bool, path: str) -> str | None:
     if match := re.fullmatch(r"stage(\d+)/block(\d+)/(.+)", path):
         stage, block, part = match.groups()
         start = f"stages.{int(stage) - 1}.blocks.{block}." if preact else f"layer{stage}.{block}."
@@ -135,9 +181,17 @@ def _layer_name(graph: Graph, path: str, preact: bool) -> str:
         start, part = "", path
         outer, deep = (_V2_OUTER, _V2_DEEP_STEM) if preact else (_OUTER, _DEEP_STEM)
         table = outer | (deep if "stem/conv3" in graph.by_name else {})
-    if part not in table:
-        raise NotTimmError(f"they have no place for {path}")
-    return start + table[part]
+    return start + table[part] if part in table else None
+
+
+def _inception_name(graph: Graph, path: str) -> str | None:
+    match = re.fullmatch(r"(stage\d)/block(\d+)/(.+)", path)
+    if not match:
+        return _INCEPTION.get(path)
+    stage, block, part = match.groups()
+    last = stage == "stage3" and f"stage3/block{int(block) + 1}/project" not in graph.by_name
+    name = _INCEPTION.get(f"{stage}/{'last' if last else 'block{block}'}/{part}")
+    return name and name.format(block=block)
 
 
 def _arguments(graph: Graph) -> Iterator[dict[str, Any]]:
@@ -155,56 +209,8 @@ def _rebuilt(dialect: Dialect, tensors: Mapping[str, np.ndarray], arguments: Map
     file = TensorFile("safetensors", {name: Entry.of(array) for name, array in tensors.items()}, True)
     translated, options = dialect.translate(file, "")
     found = dict(translated.values())
-    given = {
-        "activation": arguments.get("act_layer", "relu"),
-        "output_stride": arguments.get("output_stride"),
-    }
+    given = {_OPTIONS[name]: value for name, value in arguments.items()}
     try:
         return dialect.build(found, options | dict(dialect.conventions(file, found).options) | given)[0]
     except JaxresError as error:
         raise NotTimmError(str(error).rstrip(".")) from error
-
-
-def _difference(ours: Graph, theirs: Graph) -> str:
-    """The first layer of ours that computes something else, whatever layers without weights are called."""
-    known: dict[Any, int] = {}
-    expected, found = _computations(theirs, known), _computations(ours, known)
-    if found[next(iter(ours.outputs.values()))] == expected[next(iter(theirs.outputs.values()))]:
-        return ""
-    shared = set(expected.values())
-    node = next((node for node in ours.nodes if found[node.name] not in shared), ours.nodes[-1])
-    other = _settings(theirs.by_name[node.name]) if node.name in theirs.by_name else {}
-    differing = [name for name, value in _settings(node).items() if other.get(name, value) != value]
-    return f"{node.name} has another {' and '.join(differing)}" if differing else f"it differs at {node.name}"
-
-
-def _computations(graph: Graph, known: dict[Any, int]) -> dict[str, int]:
-    """A number for each node, equal in two graphs where the same is computed from the same weights."""
-    numbers, shapes = dict.fromkeys(graph.inputs, -1), graph.shapes()
-    for node in graph.nodes:
-        inputs = [numbers[name] for name in node.inputs]
-        if isinstance(node.layer, layers.Dropout):
-            numbers[node.name] = inputs[0]
-            continue
-        weighted = node.layer.weights(*(shapes[name] for name in node.inputs))
-        inputs = sorted(inputs) if isinstance(node.layer, layers.Add | layers.Multiply) else inputs
-        what = (type(node.layer), node.name if weighted else "", *_settings(node).items(), *inputs)
-        numbers[node.name] = known.setdefault(what, len(known))
-    return numbers
-
-
-def _settings(node: Node) -> dict[str, Any]:
-    """The settings that matter in inference, in one spelling."""
-    settings = node.layer.settings()
-    settings.pop("momentum", None)
-    if settings.get("kind") != "leaky_relu":
-        settings.pop("slope", None)
-    if "epsilon" in settings:  # Some formats keep it in float32.
-        settings["epsilon"] = np.float32(settings["epsilon"])
-    settings |= {
-        name: window.pair(settings[name]) for name in ("kernel", "stride", "dilation") if name in settings
-    }
-    if "padding" in settings:
-        geometry = (settings["kernel"], settings["stride"], settings["padding"], settings.get("dilation", 1))
-        settings["padding"] = tuple(window.resolve((n, n), *geometry) for n in (224, 225))
-    return settings

@@ -25,7 +25,7 @@ _LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}
 _FIXED_LENGTHS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 _ARRAY_CODES = (1, 3)  # An array, and a numpy scalar.
 _CHUNKED = "__msgpack_chunked_array__"
-_DEEPEST, _LONGEST_NAME = 100, 2000
+_DEEPEST, _LONGEST_NAME = 100, 500
 
 
 def recognises(probe: Probe) -> bool:
@@ -47,11 +47,17 @@ def read(path: files.Path) -> TensorFile:
 class _Parser:
     def __init__(self, path: files.Path, file: IO[bytes]) -> None:
         self.path, self.file, self.size = path, file, path.stat().length
-        self.position = 0
+        self.position, self.count = 0, 0
+        self.most = (
+            streams.most_values(self.size) // 5
+        )  # An array is two values here, and dozens in a pickle.
 
     def value(self, depth: int) -> Any:
+        self.count += 1
         if depth > _DEEPEST:
-            raise ValueError("its contents nest without end")
+            raise streams.LimitError(f"its contents nest more than {_DEEPEST} deep")
+        if self.count > self.most:
+            raise streams.LimitError(f"it has more than {self.most:,} keys and values")
         self.file.seek(self.position)
         head = self.file.read(6)
         if not head:
@@ -109,7 +115,7 @@ class _Parser:
 
 def _arrays(node: Any, name: str) -> Iterator[tuple[str, Entry]]:
     if len(name) > _LONGEST_NAME:
-        raise ValueError("a name has no end")
+        raise streams.LimitError(f"a name is longer than {_LONGEST_NAME} characters")
     if isinstance(node, Entry):
         yield name, node
     elif isinstance(node, dict) and _CHUNKED in node:

@@ -9,6 +9,8 @@ import pickletools
 from collections.abc import Callable
 from typing import Any
 
+from jaxres.formats.readers import streams
+
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
@@ -34,15 +36,18 @@ class Inert:
     items: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def load(stream: Any, persistent: Callable[[Any], Any] = lambda key: None) -> Any:
+def load(stream: Any, size: int, persistent: Callable[[Any], Any] = lambda key: None) -> Any:
     """Reads one pickle as plain data and `Inert` objects. Keys become text, and sets become lists.
 
     Args:
         stream: bytes or a memory map, whose `read` never allocates more than is there.
+        size: of the whole file, which limits the number of instructions.
         persistent: gives the value of a reference to something outside the pickle.
     """
-    machine = _Machine(persistent)
-    for opcode, argument, _ in pickletools.genops(stream):
+    machine, most = _Machine(persistent), streams.most_values(size)
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+        if count > most:
+            raise streams.LimitError(f"its pickle has more than {most:,} instructions")
         if opcode.name in _LITERALS:
             machine.stack.append(argument)
         elif opcode.name in _EMPTY:

@@ -15,6 +15,7 @@ from jaxres.surgery.tensors import Entry
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _SUFFIX = ".bin"
+_TIMM_INPUT = ("mean", "std", "input_size", "crop_pct", "interpolation")
 
 
 def recognises(probe: Probe) -> bool:
@@ -75,8 +76,12 @@ def _timm_config(root: Any) -> dict[str, Any]:
     if not isinstance(given, dict) or not isinstance(given.get("model"), str):
         return {}
     arguments = given["model_kwargs"] if isinstance(given.get("model_kwargs"), dict) else {}
+    stated = {key: given[key] for key in _TIMM_INPUT if given.get(key)}
+    if given.get("img_size"):
+        stated.setdefault("input_size", [3, given["img_size"], given["img_size"]])
     return {
         "architecture": given["model"].rpartition("/")[2],
+        "pretrained_cfg": stated,
         "model_args": {
             key: value if isinstance(value, str | int | float | None) else "..."
             for key, value in {"global_pool": given.get("gp"), **arguments}.items()

@@ -5,6 +5,7 @@ import functools
 import mmap
 import struct
 import tarfile
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from jaxres import files
 from jaxres.formats.readers import pickles, streams
 from jaxres.formats.readers.pickles import Inert
 from jaxres.formats.readers.pytorch_tensors import Storage, storage_dtype
+
+_INFLATION = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ def read_zip(path: files.Path) -> Contents:
     archive = streams.open_zip(path)
     names = archive.namelist()
     folder = next(name for name in names if is_pickle(name)).removesuffix("data.pkl")
-    big_endian = f"{folder}byteorder" in names and archive.read(f"{folder}byteorder") == b"big"
+    big_endian = f"{folder}byteorder" in names and _says(archive, f"{folder}byteorder", b"big")
     storages: dict[str, Storage] = {}
 
     def read(name: str, size: int, dtype: Any) -> np.ndarray:
@@ -42,10 +45,13 @@ def read_zip(path: files.Path) -> Contents:
         size = archive.getinfo(name).file_size
         return storages.setdefault(name, Storage(dtype, size, functools.partial(read, name, size, dtype)))
 
+    length = path.stat().length
+    if archive.getinfo(f"{folder}data.pkl").file_size > length + _INFLATION:
+        raise streams.LimitError("its pickle unpacks to more than the whole file")
     with streams.open_member(archive, f"{folder}data.pkl") as member:
         pickle = member.read()
     total = sum(member.file_size for member in archive.infolist())
-    return Contents(pickles.load(pickle, persistent), len(pickle), total)
+    return Contents(pickles.load(pickle, length, persistent), len(pickle), total)
 
 
 def is_pickle(member: str) -> bool:
@@ -67,9 +73,9 @@ def read_legacy(path: files.Path) -> Contents:
         return _part(storage, *reference[5][1:]) if len(reference) > 5 and reference[5] else storage
 
     with _mapped(path) as data:
-        root = [pickles.load(data, persistent) for _ in range(4)][-1]
+        root = [pickles.load(data, len(data), persistent) for _ in range(4)][-1]
         pickle_size = data.tell()
-        for key in map(_key, pickles.load(data)):
+        for key in map(_key, pickles.load(data, len(data))):
             places[key] = _next_storage(path, data, storages[key].dtype)
         if any(key not in places or places[key].size != storage.size for key, storage in storages.items()):
             raise ValueError("a storage is missing, or has another size than declared")
@@ -82,17 +88,18 @@ def read_tar(path: files.Path) -> Contents:
     with _mapped(path) as data:
         with tarfile.open(fileobj=data, mode="r:") as archive:  # type: ignore[call-overload]
             members = {member.name: member for member in archive}
+        load = functools.partial(pickles.load, data, len(data))
 
         data.seek(members["storages"].offset_data)
-        for _ in range(pickles.load(data)):
-            key, _, kind = pickles.load(data)
+        for _ in range(load()):
+            key, _, kind = load()
             objects[_key(key)] = _next_storage(path, data, storage_dtype(kind))
-        for key, whole, start, count in pickles.load(data):
+        for key, whole, start, count in load():
             objects[_key(key)] = _part(objects[_key(whole)], start, count)
 
         data.seek(members["tensors"].offset_data)
-        for _ in range(pickles.load(data)):
-            key, storage, _ = pickles.load(data)
+        for _ in range(load()):
+            key, storage, _ = load()
             rank = int.from_bytes(data.read(8)[:4], "little")
             *numbers, offset = struct.unpack(f"<{2 * rank + 1}q", data.read(16 * rank + 8))
             shape, strides = (numbers[:rank], numbers[rank:]) if rank else ([0], [1])  # It had no scalars.
@@ -100,8 +107,13 @@ def read_tar(path: files.Path) -> Contents:
             objects[_key(key)] = Inert("torch._utils._rebuild_tensor", arguments)
 
         data.seek(members["pickle"].offset_data)
-        root = pickles.load(data, lambda key: key[0] if isinstance(key, tuple) else objects[_key(key)])
+        root = load(lambda key: key[0] if isinstance(key, tuple) else objects[_key(key)])
         return Contents(root, min(members["pickle"].size, len(data)), len(data))
+
+
+def _says(archive: zipfile.ZipFile, name: str, word: bytes) -> bool:
+    with streams.open_member(archive, name) as member:
+        return member.read(len(word) + 16) == word
 
 
 def _mapped(path: files.Path) -> mmap.mmap:
@@ -129,4 +141,4 @@ def _part(whole: Storage, start: Any, count: Any) -> Storage:
     first, size = (n * whole.dtype.itemsize for n in streams.sizes([start, count]))
     if first + size > whole.size:
         raise ValueError("a view reaches beyond its storage")
-    return Storage(whole.dtype, size, lambda: whole.shared[first : first + size].copy())
+    return Storage(whole.dtype, size, lambda: whole.shared[first : first + size])

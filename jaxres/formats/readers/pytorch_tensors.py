@@ -37,6 +37,8 @@ _FROM_DEVICES = {
 _DEEPEST = 200
 # A pickle can refer to one object many times, and a tensor can repeat one value along an axis.
 _GREATEST_GROWTH, _ALLOWANCE = 64, 1 << 24
+_SHORTEST_TENSOR = 8
+"""No tensor takes fewer bytes of a pickle than this, unless its container is used again and again."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +51,7 @@ class Storage:
 
     @functools.cached_property
     def shared(self) -> np.ndarray:
-        """The bytes, read once for all tensors that are only a part of them."""
+        """The bytes, read once for all the tensors that look into them."""
         return self.read()
 
 
@@ -63,32 +65,41 @@ def storage_dtype(kind: Inert) -> Any:
 
 def find(root: Any, pickle_size: int, data_size: int) -> dict[str, Entry]:
     """The tensors and numpy arrays under `root` by dotted name; a module's as in its `state_dict()`."""
-    search = _Search(_GREATEST_GROWTH * pickle_size + (_ALLOWANCE >> 4))
+    search = _Search(pickle_size, streams.most_values(data_size))
     search.visit(root, "")
-    total = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in search.found.values())
+    total = sum(map(_size, search.found.values()))
     if total > _GREATEST_GROWTH * data_size + _ALLOWANCE:
-        raise ValueError(f"its tensors claim {total:,} bytes, far more than it holds")
+        raise streams.LimitError(f"its tensors claim {total:,} bytes, far more than it holds")
     return search.found
 
 
+def _size(entry: Entry) -> int:
+    return math.prod(entry.shape) * entry.dtype.itemsize
+
+
 class _Search:
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, pickle_size: int, most_values: int) -> None:
+        self.budget = _GREATEST_GROWTH * min(pickle_size, most_values) + (1 << 20)
+        self.most_tensors = min(pickle_size, most_values) // _SHORTEST_TENSOR + 1000
+        self.array_bytes = pickle_size
+        self.tensors: dict[int, tuple[Any, Entry]] = {}
         self.found: dict[str, Entry] = {}
         self.open: set[int] = set()
         self.barren: dict[int, Any] = {}  # Holding each object keeps its id from being used again.
 
     def visit(self, node: Any, name: str) -> None:
         self.budget -= len(name) + 16
-        if self.budget < 0 or len(self.open) > _DEEPEST:
-            raise ValueError("its contents nest or repeat without end")
+        if len(self.open) > _DEEPEST:
+            raise streams.LimitError(f"its contents nest more than {_DEEPEST} deep")
+        if self.budget < 0 or len(self.found) > self.most_tensors:
+            raise streams.LimitError("its contents repeat without end")
         if (
             not isinstance(node, Inert | dict | list | tuple)
             or id(node) in self.open
             or id(node) in self.barren
         ):
             return
-        if entry := _tensor(node, name):
+        if entry := self._entry(node, name):
             name = name or "tensor"
             self.found[f"{name}#{len(self.found)}" if name in self.found else name] = entry
             return
@@ -99,6 +110,18 @@ class _Search:
         self.open.remove(id(node))
         if len(self.found) == before:
             self.barren[id(node)] = node
+
+    def _entry(self, node: Any, name: str) -> Entry | None:
+        if id(node) not in self.tensors and (entry := _tensor(node, name)):
+            self.tensors[id(node)] = node, entry
+            self.array_bytes -= 0 if isinstance(entry, _View) else _size(entry)
+            if self.array_bytes < 0:
+                raise streams.LimitError("its numpy arrays claim more bytes than it holds")
+        return self.tensors[id(node)][1] if id(node) in self.tensors else None
+
+
+class _View(Entry):
+    """A tensor that takes no memory beyond its storage's."""
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
@@ -150,15 +173,13 @@ def _view(storage: Storage, dtype: Any, offset: Any, shape: Any, strides: Any, *
     def read() -> np.ndarray:
         if not count:
             return np.empty(shape, dtype)
-        whole = count * dtype.itemsize == storage.size
-        data = storage.read() if whole else storage.shared
-        array = np.ndarray(shape, dtype, data, offset * dtype.itemsize, steps)
-        array = array if whole and array.flags.c_contiguous else array.copy()
+        # As in PyTorch, tied and repeated values share their memory.
+        array = np.ndarray(shape, dtype, storage.shared, offset * dtype.itemsize, steps)
         array = np.asarray(array.conj()) if conjugated else array
         return np.asarray(-array) if negated else array
 
     conjugated, negated = (isinstance(flags, dict) and flags.get(key) is True for key in ("conj", "neg"))
-    return Entry(shape, dtype, read)
+    return _View(shape, dtype, read)
 
 
 def _array(function: str, node: Inert) -> Entry | None:
@@ -180,8 +201,9 @@ def _array(function: str, node: Inert) -> Entry | None:
     if not isinstance(data, str | bytes | bytearray) or len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError("a numpy array's bytes do not fit its shape")
 
+    @functools.cache
     def read() -> np.ndarray:
         values = np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, stored)
-        return values.reshape(shape, order="F" if fortran else "C").astype(dtype, order="C")
+        return values.reshape(shape, order="F" if fortran else "C").astype(dtype, copy=False)
 
     return Entry(shape, dtype, read)

@@ -8,7 +8,7 @@ import safetensors
 from jaxres import files
 from jaxres.errors import JaxresError, brief
 from jaxres.formats.probe import Probe
-from jaxres.formats.readers import shards
+from jaxres.formats.readers import shards, streams
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.surgery.tensors import Entry
 
@@ -48,10 +48,11 @@ def _read_file(path: files.Path) -> TensorFile:
         view = file.get_slice(name)
         code = view.get_dtype()
         kind = code.rstrip("0123456789")
-        if code != "BOOL" and kind not in _KINDS:
+        if code != "BOOL" and (kind not in _KINDS or code == "F4"):
             raise JaxresError(f"{name} in {path} is quantised ({code}). Use a 16- or 32-bit checkpoint.")
         dtype = jnp.dtype(bool if code == "BOOL" else _KINDS[kind] + code[len(kind) :])
-        entries[name] = Entry(tuple(view.get_shape()), dtype, functools.partial(file.get_tensor, name))
+        get = streams.parsing(path, "safetensors")(functools.partial(file.get_tensor, name))
+        entries[name] = Entry(tuple(view.get_shape()), dtype, get)
     metadata = file.metadata() or {}
     return TensorFile(
         "safetensors",

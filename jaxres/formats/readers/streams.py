@@ -15,6 +15,15 @@ _CHUNK = 1 << 20
 _GREATEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 
+class LimitError(Exception):
+    """A file is past a limit that no checkpoint of weights comes near."""
+
+
+def most_values(size: int) -> int:
+    """How many instructions or values, other than tensors' own, a file of `size` bytes may hold."""
+    return 1_000_000 + size // 64
+
+
 @contextlib.contextmanager
 def parsing(path: files.Path, kind: str) -> Iterator[None]:
     """Reports whatever goes wrong inside the block as damage to a file of this kind."""
@@ -22,6 +31,10 @@ def parsing(path: files.Path, kind: str) -> Iterator[None]:
         yield
     except JaxresError:
         raise
+    except LimitError as error:
+        raise JaxresError(
+            f"{path} is a {kind} file past jaxres's limits: {error}. Save the weights alone, in a flat dict."
+        ) from error
     except Exception as error:  # Damaged data makes zipfile, zlib, numpy and msgpack raise all kinds.
         raise JaxresError(
             f"{path} is an incomplete or damaged {kind} file ({brief(error)}). Download it again."
