@@ -27,6 +27,8 @@ def assemble(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[
     stem = tensors.get("params/stem/conv/kernel")
     if stem is None or len(stem.shape) != 4:
         raise JaxresError("it lacks the stem's convolution")
+    if hollow := [key for key, entry in tensors.items() if not (entry.shape and all(entry.shape))]:
+        raise JaxresError(f"{hollow[0]} has the impossible shape {tensors[hollow[0]].shape}")
     head = tensors.get("params/head/kernel")
     module, _ = catalog.build(
         "resnet18", head.shape[-1] if head else 0, **(_structure(tensors) | dict(options))
