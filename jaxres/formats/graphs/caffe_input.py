@@ -60,7 +60,7 @@ def conventions(
             stated = stated.replace(mean=custom.mean[:: -1 if channels == "rgb" else 1])
             assumed["mean_image"] = f"its mean file {name}, which is not beside it, has ImageNet's means"
     if channels == "bgr" and stated.mean[0] > stated.mean[2]:
-        assumed["channels"] += ", although its means fall as those of RGB photos do"
+        assumed["channels"] += ", although its first mean is above its last, which suggests RGB"
     resized = layer.settings("image_data_param")
     if resized.new_height >= size[0] and resized.new_width * size[0] == resized.new_height * size[1]:
         stated = stated.replace(crop=max(size[0] / resized.new_height, 0.1), squash=True)

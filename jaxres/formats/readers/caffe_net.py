@@ -128,7 +128,8 @@ def _numbered_strangers(layer: Any) -> Iterator[str]:
         (f" of {field.name}", value) for field, value in layer.ListFields() if field.name.endswith("_param")
     ]
     for where, message in [("", layer), *groups]:
-        numbers = {field.field_number for field in UnknownFieldSet(message)}
+        unknown: Any = UnknownFieldSet(message)
+        numbers = {field.field_number for field in unknown}
         for number in sorted(numbers - set(schema.HARMLESS.get(message.DESCRIPTOR.name, {}).values())):
             yield f"field {number}{where}"
 
