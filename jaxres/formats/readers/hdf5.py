@@ -37,7 +37,7 @@ def contents(path: str, label: str) -> Contents:
     import h5py
 
     try:
-        return _walk(h5py.File(path, "r", locking=False), os.path.getsize(path), label)
+        return _walk(h5py.File(path, "r"), os.path.getsize(path), label)
     except JaxresError:
         raise
     except Exception as error:  # h5py maps libhdf5's errors to many classes.

@@ -14,7 +14,7 @@ from jaxres.formats.readers import hdf5, keras_names
 from jaxres.formats.tensor_file import TensorFile
 
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
-_LONGEST_CONFIG = 64 << 20
+_LONGEST_CONFIG = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +22,11 @@ class SavedModel:
     """What a file says of its network.
 
     Attributes:
-        config: the model's config, unchecked; None if it is no JSON.
-        version: of Keras, or empty.
+        config: the model's config, unchecked; None if it is too long, or no JSON.
+        backend: what Keras ran on, or empty.
     """
 
     config: Any
-    version: str
     backend: str
 
 
@@ -54,7 +53,7 @@ def read(path: files.Path) -> TensorFile:
         contents, text = _unzip(path)
     facts = {name: "".join(values) for name, values in contents.texts[""].items()}
     text = facts.get("model_config", text)
-    saved = SavedModel(_parse(text), facts.get("keras_version", ""), facts.get("backend", ""))
+    saved = SavedModel(_parse(text), facts.get("backend", ""))
 
     names = keras_names.names(contents, saved.config)
     entries = {names[location]: entry for location, entry in contents.arrays.items()}
@@ -65,14 +64,15 @@ def read(path: files.Path) -> TensorFile:
 
 def _parse(text: str | bytes | None) -> Any:
     try:
-        return json.loads(text or "")
+        return json.loads(text) if text and len(text) <= _LONGEST_CONFIG else None
     except (ValueError, RecursionError):
         return None
 
 
 def _unzip(path: files.Path) -> tuple[hdf5.Contents, bytes]:
     """Unpacks the weights into a temporary file, as h5py seeks often and a zip member seeks slowly."""
-    limits = {_CONFIG: _LONGEST_CONFIG, _WEIGHTS: hdf5.MOST_EXPANSION * path.stat().length}
+    most = hdf5.MOST_EXPANSION * path.stat().length
+    limits = {_CONFIG: min(most, _LONGEST_CONFIG), _WEIGHTS: most}
     with tempfile.NamedTemporaryFile(prefix="jaxres-") as copy:
         try:
             with zipfile.ZipFile(str(path)) as archive:
