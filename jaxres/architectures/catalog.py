@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import pydantic
 
 from jaxres import settings
+from jaxres.architectures.inception_resnet import InceptionResNetV2
 from jaxres.architectures.resnet import ResNet, Style
 from jaxres.errors import JaxresError, suggestion
 
@@ -26,7 +27,7 @@ _CIFAR_DEPTHS = (20, 32, 44, 56, 110)
 _CIFAR_STEM = {"stem": (16,), "stem_kernel": 3, "stem_stride": 1, "stem_pool": None}
 _EXAMPLES = (
     "resnet18 resnet34 resnet50 resnet101 resnet152 resnet50d resnetv2_50 wide_resnet50_2 resnext50_32x4d "
-    "seresnet50 resnet20 resnet56 resnet110 wrn16_8"
+    "seresnet50 resnet20 resnet56 resnet110 wrn16_8 inception_resnet_v2"
 )
 
 
@@ -53,23 +54,34 @@ def build(name: str, num_classes: int, **options: Any) -> tuple[nn.Module, int]:
     """The module of that name, and the image size that it is meant for.
 
     Args:
-        name: such as "resnet50", "resnext50_32x4d" or "wrn16_8".
+        name: such as "resnet50", "resnext50_32x4d", "wrn16_8" or "inception_resnet_v2".
         num_classes: the head's width; 0 for none.
-        **options: `depths`, `widths`, `inner` and `bottleneck`, or any field of `ResNet` or `Style`.
+        **options: `depths`, `widths`, `inner` and `bottleneck`, or any field of `ResNet` or `Style`;
+            for "inception_resnet_v2", any field of `InceptionResNetV2`.
     """
+    if re.sub("[-_]", "", name.casefold()) == "inceptionresnetv2":
+        _refuse_unknown(options, name, InceptionResNetV2)
+        return _checked(InceptionResNetV2, options | {"num_classes": num_classes}), 299
     fields, size = _parse(name.casefold().replace("-", "_").replace("resnet_", "resnet"), name)
     fields |= options | {"num_classes": num_classes}
     sizes, style, own = (
         {k: fields.pop(k) for k in _fields(kind) if k in fields} for kind in (_Sizes, Style, ResNet)
     )
-    for unknown in fields:
-        known = [*_fields(_Sizes), *_fields(Style), *_fields(ResNet)]
-        raise JaxresError(f"Unknown option '{unknown}' for {name}.{suggestion(unknown, known)}")
-    types = {field.name: field.type for field in dataclasses.fields(ResNet)}
+    _refuse_unknown(fields, name, _Sizes, Style, ResNet)
     own = {"stages": settings.check(_Sizes, sizes).stages(), "style": settings.check(Style, style), **own}
-    return ResNet(
-        **{key: settings.check(types[key], value, key) for key, value in own.items()}, parent=None
-    ), size
+    return _checked(ResNet, own), size
+
+
+def _refuse_unknown(options: Iterable[str], name: str, *kinds: Any) -> None:
+    known = [field for kind in kinds for field in _fields(kind)]
+    for option in options:
+        if option not in known:
+            raise JaxresError(f"Unknown option '{option}' for {name}.{suggestion(option, known)}")
+
+
+def _checked(kind: type[nn.Module], fields: dict[str, Any]) -> nn.Module:
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
+    return kind(**{key: settings.check(types[key], value, key) for key, value in fields.items()}, parent=None)
 
 
 def _fields(kind: Any) -> Sequence[str]:

@@ -12,6 +12,7 @@ from jaxres.errors import JaxresError
 from jaxres.layers import plain
 
 Arrays = Mapping[str, jax.Array]
+_AUXILIARY_WEIGHT = 0.4  # As TF-slim trains its Inception networks.
 
 
 class Task(Protocol):
@@ -35,6 +36,8 @@ class Task(Protocol):
 class Classification:
     """One class for each image. Evaluation always reports the plain cross-entropy.
 
+    An output `aux_logits` of the logits' shape adds 0.4 of its own loss. No other output counts.
+
     Attributes:
         own_loss: maps logits and labels to one loss, or to one for each example.
     """
@@ -44,18 +47,27 @@ class Classification:
     main: str = "top1"
 
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
-        logits, labels = plain.widen(next(iter(outputs.values()))), batch["label"]
+        # By name, because a transformation such as jax.checkpoint sorts a dict's keys.
+        name = "logits" if "logits" in outputs else next(iter(outputs))
+        figures = self._of_output(name, outputs[name], batch["label"])
+        if name == "logits" and getattr(outputs.get("aux_logits"), "shape", None) == outputs[name].shape:
+            auxiliary = self._of_output(name, outputs["aux_logits"], batch["label"])
+            figures["loss"] += _AUXILIARY_WEIGHT * auxiliary["loss"]
+        return figures
+
+    def _of_output(self, name: str, output: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
+        logits = plain.widen(output)
         indices = labels.shape == logits.shape[:-1] and jnp.issubdtype(labels.dtype, jnp.integer)
         if self.own_loss:
             losses = self.own_loss(logits, labels)
-        elif indices and "logits" in outputs:
+        elif indices and name == "logits":
             targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), self.smoothing)
             known = (labels >= 0) & (labels < logits.shape[-1])
             losses = jnp.where(known, optax.softmax_cross_entropy(logits, targets), jnp.nan)
         else:
             raise JaxresError(
                 f"Cross-entropy needs a head and one class number for each image, but the output is "
-                f"{next(iter(outputs))} {logits.shape} and the labels are {labels.dtype} {labels.shape}. "
+                f"{name} {logits.shape} and the labels are {labels.dtype} {labels.shape}. "
                 "Use jaxres.replace_head and integer labels, or pass loss=."
             )
         top1 = {"top1": jnp.mean(logits.argmax(-1) == labels)} if indices else {}

@@ -11,7 +11,7 @@ from jaxres.formats.tensor_file import TensorFile
 _FIRST_RECORD = re.compile(rb"\x00\x00[\x80-\xff]{0,4}[\x01-\x7f][\x08\x0a]")
 _DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")
 _V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})")
-_STEP = re.compile(r"(.*)-(\d+)(?:\.ckpt)?(?:\.index|-00000-of-\d{5})?")
+_ENTRY_POINT = re.compile(r".*(\.index|\.ckpt|(?<!-of)-\d+|(?<!\.data)-00000-of-\d{5})")
 _STATE = "checkpoint"
 
 
@@ -30,9 +30,11 @@ def entry_points(path: files.Path) -> list[files.Path]:
     if not path.exists():
         return _of_prefix(path.parent, path.name)
     if path.name == "saved_model.pb":
-        return _of_prefix(path.parent / "variables", "variables")
-    if path.name == _STATE and (newest := _newest(path)):
-        found, problem = _in_folder(path.parent), f"only names the checkpoint {newest}, which is missing"
+        found = _of_prefix(path.parent / "variables", "variables")
+        problem = "holds only a graph. The weights are in the folder `variables` beside it, which is missing"
+    elif path.name == _STATE and (newest := _newest(path)):
+        found = _of_prefix(path.parent, newest)
+        problem = f"only names the checkpoint {newest}, which is missing"
     elif match := _DATA.fullmatch(path.name):
         found = _of_prefix(path.parent, match[1])
         problem = f"holds only values. Their names and shapes are in {match[1]}.index, which is missing"
@@ -42,7 +44,7 @@ def entry_points(path: files.Path) -> list[files.Path]:
     else:
         return []
     if not found:
-        raise JaxresError(f"{path} {problem}. Put all of the checkpoint's files in one folder.")
+        raise JaxresError(f"{path} {problem}. Keep all of a checkpoint's files together.")
     return found
 
 
@@ -85,29 +87,19 @@ def _of_prefix(folder: files.Path, prefix: str) -> list[files.Path]:
         return []
     if match := _V1_SHARD.fullmatch(prefix):
         prefix = match[1]
-    pattern = re.compile(re.escape(prefix) + r"(-00000-of-\d{5})?")
-    return [child for child in files.children(folder) if pattern.fullmatch(child.name) and _is_table(child)][
-        :1
-    ]
+    # ry's ResNet-L50.meta belongs to ResNet-L50.ckpt.
+    pattern = re.compile(re.escape(prefix) + r"(-00000-of-\d{5}|\.ckpt|\.ckpt\.index)?")
+    found = [child for child in files.children(folder) if pattern.fullmatch(child.name) and _is_table(child)]
+    return found[:1]
 
 
 def _in_folder(folder: files.Path) -> list[files.Path]:
-    """A SavedModel's variables, a training folder's newest checkpoint, or else every checkpoint there."""
+    """A SavedModel's variables, the checkpoint that a `checkpoint` file names, or else every one there."""
     if found := _of_prefix(folder / "variables", "variables"):
         return found
     if (newest := _newest(folder / _STATE)) and (found := _of_prefix(folder, newest)):
         return found
-
-    def likely(name: str) -> bool:
-        if _V1_SHARD.fullmatch(name):
-            return "-00000-of-" in name and not _DATA.fullmatch(name)
-        return name.endswith((".index", ".ckpt")) or bool(_STEP.fullmatch(name))
-
-    found = [child for child in files.children(folder) if likely(child.name) and _is_table(child)]
-    steps = {path: match for path in found if (match := _STEP.fullmatch(path.name))}
-    if len(steps) == len(found) and len({match[1] for match in steps.values()}) == 1:
-        return [max(found, key=lambda path: int(steps[path][2]))]
-    return found
+    return [path for path in files.children(folder) if _ENTRY_POINT.fullmatch(path.name) and _is_table(path)]
 
 
 def _is_table(path: files.Path) -> bool:

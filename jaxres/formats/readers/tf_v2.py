@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxres import files
 from jaxres.errors import JaxresError
+from jaxres.formats.probe import Probe
 from jaxres.formats.readers import tf_records as records
 from jaxres.formats.readers.tf_records import Extents, Shape
 from jaxres.formats.readers.tf_table import DamagedError, Table, checksum
@@ -65,6 +67,8 @@ class Index:
             # The total also bounds the memory that tensors which share their bytes could claim.
             needed = max(location.offset + location.size, self._totals[location.shard])
             if (size := os.path.getsize(shard)) < needed:
+                if stand_in := Probe.of(files.Path(shard)).stand_in:
+                    raise JaxresError(f"{shard} {stand_in}")
                 raise DamagedError(f"it has {size:,} bytes, where its index needs {needed:,}")
             data = np.empty(location.size, np.uint8)
             file.seek(location.offset)
