@@ -77,12 +77,18 @@ def copy_tree(source: Path, target: Path) -> None:
             child.copy(target / child.name, overwrite=True)
 
 
-def read_text(path: Path) -> str:
-    """Reads a UTF-8 file that a user named."""
+def read_bytes(path: Path) -> bytes:
+    """Reads a file that a user named."""
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return path.read_bytes()
     except OSError as error:
         raise JaxresError(f"Cannot read {path}: {error.strerror or brief(error)}. Check the path.") from error
+
+
+def read_text(path: Path) -> str:
+    """Reads such a file as UTF-8."""
+    try:
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise JaxresError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -92,8 +98,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str, path: Path) -> dict[str, Any]:
-    """Parses the text of such a file."""
+def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
+    """Parses the contents of such a file."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -104,8 +110,12 @@ def parse_json(text: str, path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Writes a JSON file."""
-    path.write_text(json.dumps(value, indent=1) + "\n")
+    """Writes a JSON file. It is on the disk on return, since such files commit checkpoints."""
+    with path.open("w") as file:
+        file.write(json.dumps(value, indent=1) + "\n")
+        if not is_remote(path):
+            file.flush()
+            os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

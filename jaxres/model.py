@@ -133,6 +133,15 @@ class Model:
         return jax.jit(functools.partial(infer, self.network), static_argnames=("paths", "precision"))
 
 
+def graph_of(model: Any, action: str) -> Graph:
+    """The graph of what a user passed as a model."""
+    if not isinstance(model, Model):
+        raise JaxresError(
+            f"Cannot {action} of a {type(model).__name__}. Open the model first, with jaxres.load."
+        )
+    return model.require_graph(action)
+
+
 def infer(
     network: Graph | nn.Module,
     variables: dict[str, Any],
@@ -146,7 +155,7 @@ def infer(
         if isinstance(network, Graph):
             outputs: Any = Replay(network).apply(variables, batch, outputs=paths or list(network.outputs)[:1])
         else:
-            result = network.apply(variables, batch, **calling.mode_arguments(network, False))
+            result = calling.apply(network, variables, batch, False)
             outputs = dict(list(calling.named(result).items())[:1])
     return {name: plain.widen(value) for name, value in outputs.items()}
 

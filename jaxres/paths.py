@@ -56,14 +56,15 @@ def rename(rules: Mapping[str, str], keys: Collection[str]) -> dict[str, str]:
 
     A rule replaces the part of the path that it matches. What its wildcards or groups captured fills the
     `*`, `**` or `\1` of the replacement. Rules apply in order, each only to keys whose original name it
-    matches, so one rule can change a prefix and another the leaf, and `{a: b, b: a}` swaps.
+    matches, so one rule can change a prefix and another the leaf, and `{a: b, b: a}` swaps. Of two rules for
+    the same part, the later wins.
     """
     paths = paths_of(keys)
     renamed = {key: key for key in keys}
     for pattern, replacement in rules.items():
         regex, template = _compile(pattern), _template(replacement)
         for key, offset in _matches(pattern, keys, "rename rule").items():
-            name = renamed[key]
+            name = renamed[key] if regex.search(renamed[key][offset:]) else key
             try:
                 rest = regex.sub(template, name[offset:], count=1)
             except (re.error, IndexError) as error:

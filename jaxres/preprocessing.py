@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
+from jaxres import pictures
 from jaxres.errors import JaxresError
 from jaxres.settings import Channels, Interpolation
 
@@ -92,7 +93,7 @@ class Preprocessing:
         if bands == self.bands:
             return self
         order = -1 if self.channels == "bgr" else 1
-        kept = self.bands if bands > self.bands else 0
+        kept = min(bands, self.bands) if bands >= min(3, self.bands) else 0
         gain = float(np.mean(np.divide(1, self.std)))
         mean = float(np.mean(np.divide(self.mean, self.std))) / gain
         return self.replace(
@@ -104,6 +105,8 @@ class Preprocessing:
 
     def to_bands(self, pixels: Any) -> np.ndarray:
         """Checks one image, and returns it as uint8 height x width x `bands`, in RGB order."""
+        if isinstance(pixels, Image.Image):
+            pixels = pictures.from_picture(pixels, self.channels == "raw")
         pixels = np.asarray(pixels)
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or not pixels.size:

@@ -142,8 +142,8 @@ class Shortcut(nn.Module):
     def __call__(self, x: Any, train: bool = False) -> Any:
         style, stride = self.style, 1 if self.dilate else self.stride
         if style.shortcut.startswith("pool") and self.stride > 1:
-            # Where the stride became dilation, timm keeps the pool and counts its padding.
-            x = layers.AvgPool(self.stride, stride, "same", count_padding=self.dilate, name="pool")(x)
+            # Where the stride became dilation, timm keeps the pool.
+            x = layers.AvgPool(self.stride, stride, "same", name="pool")(x)
             stride = 1
         if style.shortcut.endswith("pad"):
             x = layers.Subsample(stride, name="subsample")(x) if stride > 1 else x

@@ -8,6 +8,7 @@ a local temporary folder.
 import contextlib
 import glob
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,8 @@ from jaxres.surgery import trees
 
 Index = dict[str, Any]
 """`tensors`: the shape, dtype and CRC-32 of each array by key. `files`: the size of each file."""
+_PASSING = re.compile(r"\[OS error (?!2:)|RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED|DEADLINE_EXCEEDED")
+"""TensorStore's words for a fault of the machine, which says nothing about the data. Error 2 is a missing file."""
 
 
 class DamagedError(JaxresError):
@@ -65,12 +68,17 @@ def read(folder: files.Path, index: Index, keys: list[str] | None = None) -> dic
     request = trees.nest({key: ocp.RestoreArgs(np.ndarray) for key, t in tensors.items() if all(t["shape"])})
     check_sizes(folder, index)
     with _staged(folder) as local:
-        if files.is_remote(folder):
-            files.copy_tree(folder, local)
         try:
+            if files.is_remote(folder):
+                files.copy_tree(folder, local)
             args = ocp.args.PyTreeRestore(request, restore_args=request, partial_restore=True)
             found = trees.flatten(_handler().restore(local, args=args)) if request else {}
         except Exception as error:  # Orbax and TensorStore raise all kinds, plain Exception among them.
+            check_sizes(folder, index)
+            if _is_passing(error):
+                raise JaxresError(
+                    f"Cannot read {folder}: {_cause(error)}. Mend that, and run the same command again."
+                ) from error
             raise _damaged(folder, _cause(error)) from error
     leaves = {}
     for key, tensor in tensors.items():
@@ -86,7 +94,9 @@ def read(folder: files.Path, index: Index, keys: list[str] | None = None) -> dic
 
 def check_sizes(folder: files.Path, index: Index) -> None:
     """Refuses an item with a missing or truncated file, without reading it."""
-    sizes = _sizes(folder) if folder.exists() else {}
+    if index["files"] and not folder.exists():
+        raise DamagedError(f"{folder} is gone. If a run that is still going replaced it, try again.")
+    sizes = _sizes(folder) if index["files"] else {}
     for name, size in index["files"].items():
         if sizes.get(name) != size:
             raise _damaged(folder, f"{name} has {sizes.get(name, 0)} of its {size} bytes")
@@ -127,6 +137,13 @@ def _sizes(folder: files.Path) -> dict[str, int]:
 
 def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, FileNotFoundError):
+        return False
+    own = isinstance(error, OSError | MemoryError) or bool(_PASSING.search(str(error)))
+    return own or _is_passing(error.__cause__)
 
 
 def _cause(error: BaseException) -> str:

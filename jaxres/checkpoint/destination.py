@@ -13,14 +13,19 @@ INCOMING = ".incoming"
 
 def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
     """Refuses a folder that is not empty, unless `overwrite`; even then, if others' files have `names`."""
+    real = files.Path(files.real(folder))
+    for part in (real, real.parent, real.parent.parent):
+        if part.name in run_folder.NAMES and run_folder.RunFolder(part.parent).exists():
+            raise JaxresError(f"{folder} is a part of the run {part.parent}. Choose a folder of its own.")
     if not folder.exists():
         return
     if not folder.is_dir():
         raise JaxresError(f"{folder} is a file. Choose a folder to write to.")
     present = [child.name for child in files.children(folder)]
     run, model = run_folder.RunFolder(folder).exists(), model_folder.holds_model(folder)
-    if present and not overwrite:
-        what = "a run" if run else "a model" if model else f"other files ({some(present, 3)})"
+    incoming = model_folder.holds_model(folder / INCOMING)
+    if (present or incoming) and not overwrite:
+        what = "a run" if run else "a model" if model or incoming else f"other files ({some(present, 3)})"
         raise JaxresError(
             f"{folder} already holds {what}. Choose another folder, or pass --overwrite (overwrite=True), "
             "which removes only what jaxres wrote."

@@ -32,9 +32,9 @@ def read(path: files.Path) -> dict[str, Any]:
     """Reads such a file, refusing a newer format."""
     if not path.exists():
         raise DamagedError(f"{path.parent} is incomplete: it has no {path.name}. Use another checkpoint.")
-    text = files.read_text(path)
+    data = files.read_bytes(path)
     try:
-        contents = files.parse_json(text, path)
+        contents = files.parse_json(data, path)
     except JaxresError as error:
         raise DamagedError(str(error)) from error
     if contents.get("version") != VERSION:

@@ -1,5 +1,6 @@
 """A run folder: its identity, its checkpoints and its result. docs/format.md describes it."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
@@ -42,11 +43,17 @@ class RunFolder:
         """Whether jaxres began a run here."""
         return manifest.is_ours(self.path / MANIFEST)
 
-    def identity(self) -> dict[str, Any] | None:
-        """What identifies the run here; None if there is none, or if it was killed as it began."""
-        if not self.exists() or not (self.path / MANIFEST).stat().length:
-            return None
-        return dict(manifest.read(self.path / MANIFEST)["identity"])
+    def holds_work(self) -> bool:
+        """Whether the run here got as far as a checkpoint, so that replacing it would lose something."""
+        return self.exists() and (self.is_finished() or bool(self.newest_step()) or self._has("best", "last"))
+
+    def is_finished(self) -> bool:
+        """Whether the run here has written its result."""
+        return self._has("result.json")
+
+    def about(self) -> dict[str, Any]:
+        """What `begin` wrote."""
+        return manifest.read(self.path / MANIFEST)
 
     def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any]) -> None:
         """Marks the folder as a new run."""
@@ -81,19 +88,21 @@ class RunFolder:
         files.remove_if_empty(self.path / "checkpoints")
 
     def newest(self) -> Stored | None:
-        """The newest checkpoint that reads back whole."""
+        """The newest checkpoint that reads back whole, with its best model; failing that, without."""
+        without_best = None
         for step, progress in self._committed():
             folder, best = self._step(step), progress["best_step"]
             try:
                 state = arrays.read(folder / "state", manifest.read(folder / "step.json")["items"]["state"])
                 variables = _read(folder / "model")
+                without_best = without_best or Stored(progress, variables, state, {})
                 best_variables = (
                     variables if best == step else _read(self._step(best) / "model") if best else {}
                 )
                 return Stored(progress, variables, state, best_variables)
             except DamagedError as error:
-                console.say(f"Passing over the checkpoint of step {step}. {error}")
-        return None
+                console.say(f"The checkpoint of step {step} is not whole. {error}")
+        return without_best and _with_best_chosen_anew(without_best)
 
     def newest_step(self) -> int:
         """The step of the newest committed checkpoint, or 0."""
@@ -110,25 +119,29 @@ class RunFolder:
             manifest.write(self.path / "result.json", {"result": result})
 
     def result(self) -> dict[str, Any] | None:
-        """The result, if the run is finished and its models are whole."""
-        if not (self.path / "result.json").exists():
+        """The result of a finished run; None if a checkpoint is left from which a damaged end can be made."""
+        if not self.is_finished():
             return None
+        mendable = bool(self.newest_step())
         try:
-            for name in ("best", "last"):
+            for name in ("best", "last") if mendable else ("best",):
                 model_folder.open_folder(self.path / name)
             return dict(manifest.read(self.path / "result.json")["result"])
         except DamagedError as error:
+            if not mendable:
+                raise JaxresError(f"{error} To train the run again, pass --overwrite.") from error
             console.say(f"The run's end has to be made again. {error}")
             return None
 
     def open_model(self, which: str = "best") -> model_folder.Saved:
         """The "best" or "last" model; of an unfinished run, the one so far."""
-        for folder in self._candidates(which):
+        for folder in filter(model_folder.holds_model, self._candidates(which)):
             try:
                 return model_folder.open_folder(folder)
             except DamagedError as error:
                 console.say(f"Passing over a model of the run. {error}")
-        raise JaxresError(f"The run {self.path} has no whole checkpoint yet. Run its command again to go on.")
+        fix = "Copy it again" if self.is_finished() else "Run its command again to go on"
+        raise JaxresError(f"The run {self.path} has no whole {which} model or checkpoint. {fix}.")
 
     def remove(self) -> None:
         """Removes what jaxres wrote, and nothing else. The manifest goes last, so this can be repeated."""
@@ -140,11 +153,15 @@ class RunFolder:
         files.remove(self.path / MANIFEST)
 
     def _candidates(self, which: str) -> Iterator[files.Path]:
-        self.identity()  # Refuses a newer format.
-        if (self.path / "result.json").exists():
+        with contextlib.suppress(DamagedError):
+            self.about()  # Refuses a newer format.
+        if self.is_finished() or not self.newest_step():
             yield self.path / which
         for step, progress in self._committed():
             yield self._step((which == "best" and progress["best_step"]) or step) / "model"
+
+    def _has(self, *names: str) -> bool:
+        return any((self.path / name).exists() for name in names)
 
     def _step(self, step: int) -> files.Path:
         return self.path / "checkpoints" / f"{step:08d}"
@@ -169,6 +186,14 @@ class RunFolder:
     def _write_history(self, history: list[dict[str, Any]]) -> None:
         # Written whole: object stores cannot append, and a resumed run must not repeat lines.
         (self.path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in history))
+
+
+def _with_best_chosen_anew(stored: Stored) -> Stored:
+    step = stored.progress["step"]
+    console.say(f"The best model so far is lost, so the best from step {step} on takes its place.")
+    validated = any(record["step"] == step for record in stored.progress["history"])
+    progress = stored.progress | {"best_step": step if validated else 0}
+    return dataclasses.replace(stored, progress=progress, best=stored.variables if validated else {})
 
 
 def _read(folder: files.Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 
@@ -55,6 +56,11 @@ def splits(root: files.Path) -> dict[str, files.Path]:
     return found if any(_holds_classes(folder) for folder in found.values()) else {}
 
 
+def beside(root: files.Path, parts: dict[str, files.Path]) -> list[str]:
+    """The names of the folders that are none of these splits."""
+    return [child.name for child in _children(root) if child.is_dir() and child not in parts.values()]
+
+
 def read(folder: files.Path) -> Examples:
     """The images of `class/image` folders, at any depth within each class."""
     found = listing(folder)
@@ -63,6 +69,10 @@ def read(folder: files.Path) -> Examples:
         what = "has images but no class folders" if found.images else "holds no images"
         only = f", only other files ({some(found.others, 3)})" if found.others and not found.images else ""
         raise JaxresError(f"{folder} {what}{only}. {_LAYOUT}")
+    _refuse_splits_as_classes(folder, found)
+    for name in found.others:
+        if "/" not in name and not (folder / name).exists():
+            raise JaxresError(f"{folder / name} is a link to nothing. Mount its target, or remove it.")
     if loose := [name for name in found.images if "/" not in name]:
         console.say(
             f"Ignoring {len(loose)} images in {folder} that are in no class folder: {some(loose, 3)}."
@@ -96,6 +106,33 @@ def listing(folder: files.Path) -> Listing:
             found.folders.append(prefix + child.name)
             pending.append((f"{prefix}{child.name}/", iter(_children(child)), real))
     return found
+
+
+def _refuse_splits_as_classes(folder: files.Path, found: Listing) -> None:
+    """Refuses layouts such as `seg_train/cats` beside `seg_test/cats`, and `cats/train` beside `cats/test`."""
+
+    def kinds(name: str) -> set[str]:
+        words = re.findall("[a-z]+", name.casefold())
+        return {split for split, spellings in _SPLITS.items() if set(words).intersection(spellings)}
+
+    def are_splits(names: list[str]) -> bool:
+        met = set().union(*map(kinds, names))
+        return "train" in met and len(met) > 1
+
+    levels = [name.split("/") for name in found.folders]
+    tops = [parts[0] for parts in levels if len(parts) == 1]
+    nested = sorted({parts[0] for parts in levels if len(parts) > 1})
+    inner = sorted({parts[1] for parts in levels if len(parts) == 2})
+    if are_splits(nested) or (are_splits(tops) and all(map(kinds, tops))):
+        raise JaxresError(
+            f"The folders of {folder} ({some(tops)}) look like splits, not classes. Give the training one as "
+            f"DATA, and the validation one with --val. {_LAYOUT}"
+        )
+    if are_splits(inner) and all(map(kinds, inner)):
+        raise JaxresError(
+            f"The classes of {folder} hold {some(inner)}, which would be mixed. Put the splits first, as in "
+            "photos/train/cats/1.jpg and photos/val/cats/2.jpg."
+        )
 
 
 def _children(folder: files.Path) -> list[files.Path]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,12 @@ def classes(hint: Any, count: int) -> list[str]:
     if isinstance(hint, str | os.PathLike):
         lines = files.read_text(files.locate(hint)).splitlines()
         names, where = [line.strip() for line in lines if line.strip()], str(hint)
-    else:
+    elif isinstance(hint, Iterable):
         names, where = [str(name) for name in hint], "classes="
+    else:
+        raise JaxresError(
+            f"--classes takes a file or a list of names, not {hint!r}. The head sets their number."
+        )
     if len(names) != count:
         raise JaxresError(
             f"{where} has {len(names)} names, but the model's head has {count} classes. "

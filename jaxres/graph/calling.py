@@ -1,5 +1,6 @@
 """The calling conventions of Flax modules: how they are told the mode, and what they return."""
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +13,15 @@ _TRUE_IN_TRAINING = ("train", "training", "is_training")
 _FALSE_IN_TRAINING = ("deterministic", "use_running_average")
 
 
-def mode_arguments(module: nn.Module, train: bool) -> dict[str, Any]:
-    """The keyword arguments that put a module in training or inference mode."""
+def apply(module: nn.Module, variables: Any, images: Any, train: bool, **more: Any) -> Any:
+    """`module.apply` in training or inference mode, whether the module takes that as an argument or a field."""
     accepted = inspect.signature(type(module).__call__).parameters
-    modes = dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
-    return {name: value for name, value in modes.items() if name in accepted}
+    modes: dict[str, Any] = dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(
+        _FALSE_IN_TRAINING, not train
+    )
+    fields = {f.name: modes[f.name] for f in dataclasses.fields(module) if f.name in modes.keys() - accepted}
+    arguments = {name: value for name, value in modes.items() if name in accepted}
+    return (module.clone(**fields) if fields else module).apply(variables, images, **arguments, **more)
 
 
 def named(result: Any) -> dict[str, Any]:

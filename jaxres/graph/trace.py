@@ -100,7 +100,7 @@ def _trace_mode(module: nn.Module, channels: int, train: bool) -> Graph:
     recorder = _Recorder(channels, train)
     try:
         with nn.intercept_methods(recorder.intercept):
-            result = module.apply({}, Traced(recorder, IMAGE), **calling.mode_arguments(module, train))
+            result = calling.apply(module, {}, Traced(recorder, IMAGE), train)
         outputs = {name: value.name for name, value in calling.named(result).items()}
     except JaxresError:
         raise

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from jaxres import layers
-from jaxres.model import Model
+from jaxres.model import Model, graph_of
 from jaxres.surgery import trees
 from jaxres.surgery.head import with_graph
 
@@ -16,7 +16,7 @@ def fold_batch_norm(model: Model) -> Model:
 
     A batch norm stays if anything else reads its input, as in a pre-activation block.
     """
-    graph, flat = model.require_graph("fold batch norm"), trees.flatten(model.variables)
+    graph, flat = graph_of(model, "fold batch norm"), trees.flatten(model.variables)
     reads = collections.Counter(
         [*(name for node in graph.nodes for name in node.inputs), *graph.outputs.values()]
     )

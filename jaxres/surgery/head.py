@@ -13,7 +13,7 @@ from jaxres import layers
 from jaxres.errors import JaxresError, some
 from jaxres.graph import weights
 from jaxres.graph.graph import Graph, Node
-from jaxres.model import Model
+from jaxres.model import Model, graph_of
 from jaxres.surgery import classes as class_names
 from jaxres.surgery import trees
 
@@ -57,7 +57,7 @@ def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -
         classes: the new names, or only their number. A class that the old head has keeps its weights.
         seed: for the other classes' weights, which start small.
     """
-    graph, names = model.require_graph("replace the head"), _names(classes)
+    graph, names = graph_of(model, "replace the head"), _names(classes)
     count = len(names) if names else int(classes)  # type: ignore[arg-type]
     shared = class_names.find(names, model.classes) if names and model.classes else {}
     if not classifiers(graph):
@@ -77,7 +77,7 @@ def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -
 
 def cut(model: Model, path: str) -> Model:
     """A backbone: the model up to and including `path`, such as "stage3" or "pool"."""
-    return with_graph(model, model.require_graph("cut the model").slice({"features": path}), classes=None)
+    return with_graph(model, graph_of(model, "cut the model").slice({"features": path}), classes=None)
 
 
 def _names(classes: Any) -> list[str] | None:

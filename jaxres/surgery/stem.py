@@ -7,7 +7,7 @@ import numpy as np
 from jaxres import layers, settings
 from jaxres.errors import JaxresError
 from jaxres.graph.graph import Graph, Node
-from jaxres.model import Model
+from jaxres.model import Model, graph_of
 from jaxres.surgery import trees
 from jaxres.surgery.head import with_graph
 
@@ -31,10 +31,12 @@ def first_convs(graph: Graph) -> list[Node] | None:
 def adapt_kernel(kernel: np.ndarray, channels: int, from_bgr: bool = False) -> np.ndarray:
     """An HWIO kernel for another number of input channels.
 
-    With fewer, each gets an equal share of the old channels' sum, so an image whose channels are equal
-    gives the same output. With more, the new channels start at zero, so they change nothing until trained.
+    With one or two, each gets an equal share of the old channels' sum, so an image whose channels are equal
+    gives the same output. Otherwise the last ones are dropped, or new ones start at zero.
     """
     old = kernel.shape[2]
+    if 3 <= channels < old:
+        return kernel[:, :, :channels]
     if channels < old:
         return np.repeat(kernel.sum(2, keepdims=True) / channels, channels, axis=2)
     if (old, channels) == (1, 3):  # A grey model sees the luma of a colour image, as it did before.
@@ -47,7 +49,7 @@ def adapt_stem(model: Model, channels: int) -> Model:
 
     One channel reads any image as grey. Counts other than 1 and 3 read a file's own bands.
     """
-    graph, before = model.require_graph("adapt the stem"), model.preprocessing
+    graph, before = graph_of(model, "adapt the stem"), model.preprocessing
     channels = settings.check(settings.Count, channels, "channels")
     if channels == before.bands:
         return model

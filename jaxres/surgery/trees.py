@@ -1,5 +1,6 @@
 """Pure operations on trees of arrays, by path."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -98,10 +99,10 @@ def graft(tree: Tree, donor: Tree, path: str, at: str | None = None) -> Tree:
 
 def cast(tree: Tree, dtype: Any, patterns: paths.Patterns = "**") -> Tree:
     """The tree with the matched floating-point leaves in another dtype."""
-    flat = flatten(tree)
+    flat, dtype = flatten(tree), _float_dtype(dtype)
     chosen = [key for key in paths.select(patterns, flat) if is_float(flat[key])]
     arrays = {key: flat[key] if hasattr(flat[key], "astype") else np.asarray(flat[key]) for key in chosen}
-    return update(tree, {key: array.astype(jnp.dtype(dtype)) for key, array in arrays.items()})
+    return update(tree, {key: array.astype(dtype) for key, array in arrays.items()})
 
 
 def average(trees: Sequence[Tree], weights: Sequence[float] | None = None) -> Tree:
@@ -126,6 +127,13 @@ def average(trees: Sequence[Tree], weights: Sequence[float] | None = None) -> Tr
             )
             means[key] = np.asarray(total / shares.sum(), np.asarray(last).dtype)
     return update(trees[-1], means)
+
+
+def _float_dtype(given: Any) -> Any:
+    with contextlib.suppress(TypeError):
+        if jnp.issubdtype(jnp.dtype(given), jnp.floating):
+            return jnp.dtype(given)
+    raise JaxresError(f"Cannot cast to {given!r}. Use a floating-point dtype: float32, bfloat16 or float16.")
 
 
 def _rebuild(flat: Mapping[str, Any], *originals: Tree) -> Tree:

@@ -98,7 +98,7 @@ class Running(Settings):
     keep_checkpoints: Count | None = option(
         None, "N", "how many to keep, 2 or more until the end (default: 2 with --checkpoint-every, else 0)"
     )
-    overwrite: bool = option(False, "", "start afresh, removing what jaxres wrote in the folder")
+    overwrite: bool = option(False, "", "replace another run, or a finished one, in the folder")
     workers: Count | None = option(None, "N", "threads that decode images (default: one for each core)")
     cache_gb: NotNegative | None = option(
         None, "GB", "memory for decoded images (default: a quarter of what is free, up to 8)"

@@ -29,10 +29,11 @@ def apply(
         # Flax's own dropout draws a whole batch at once, so each device needs its own stream.
         own = jax.random.fold_in(key, devices.index())
         with nn.intercept_methods(_steer_flax_norms):
-            result, updated = network.apply(
+            result, updated = calling.apply(
+                network,
                 variables,
                 images,
-                **calling.mode_arguments(network, True),
+                True,
                 rngs={"params": own, "dropout": own},  # Flax draws every other stream from "params".
                 mutable=[collection for collection in variables if collection != "params"],
             )
@@ -70,9 +71,9 @@ def _called(model: Model) -> list[nn.Module]:
         return method(*args, **kwargs)
 
     def run(variables: dict[str, Any], images: jax.Array) -> Any:
-        modes, rngs = calling.mode_arguments(model.module, True), {"params": jax.random.key(0)}
+        rngs = {"params": jax.random.key(0)}
         with nn.intercept_methods(record):
-            return model.module.apply(variables, images, **modes, rngs=rngs, mutable=True)
+            return calling.apply(model.module, variables, images, True, rngs=rngs, mutable=True)
 
     shape = (2, *model.preprocessing.size, model.preprocessing.bands)
     jax.eval_shape(run, model.variables, jax.ShapeDtypeStruct(shape, "float32"))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jaxres import settings
 from jaxres.model import Model, infer
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery import trees
+from jaxres.surgery import classes, trees
 
 _DIGESTS = ("starting weights", "network", "training data", "validation data", "optimizer", "loss")
 
@@ -30,10 +30,14 @@ def digest(parts: Iterable[Any]) -> str:
     return hashed.hexdigest()[:32]
 
 
-def of_weights(model: Model) -> str:
-    """Covers every variable and the class names."""
+def of_weights(model: Model, wanted: list[str]) -> str:
+    """Covers every variable, and where the head has the wanted classes.
+
+    Its other names do not count: ImageNet's are there only if the hub can be reached.
+    """
     flat = sorted(trees.flatten(model.variables).items())
-    return digest([json.dumps(model.classes), *(part for item in flat for part in item)])
+    places = sorted(classes.find(wanted, model.classes or []).items())
+    return digest([json.dumps(places), *(part for item in flat for part in item)])
 
 
 def of_network(model: Model) -> str:
@@ -54,7 +58,17 @@ def of_preprocessing(preprocessing: Preprocessing) -> dict[str, Any]:
 def of_function(function: Callable[..., Any], *example: Any) -> str:
     """Covers what a function computes, with the constants that it closes over, whatever its name."""
     program = jax.make_jaxpr(function)(*example)
-    return digest([re.sub(r"0x[0-9a-f]+| at \S+:\d+", "", str(program)), *program.consts])
+    return digest([re.sub(r"0x[0-9a-f]+| at \S+:\d+", "", str(program)), *_constants(program)])
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """The arrays that a jaxpr's text leaves out, with those of the jaxprs within it."""
+    yield from getattr(program, "consts", ())
+    for equation in getattr(program, "eqns", ()):
+        yield from (value.val for value in equation.invars if hasattr(value, "val"))
+        for inner in equation.params.values():
+            for part in inner if isinstance(inner, tuple) else (inner,):
+                yield from _constants(part)
 
 
 def plain(identity: Mapping[str, Any]) -> dict[str, Any]:

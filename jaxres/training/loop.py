@@ -150,7 +150,8 @@ class Loop:
             self._read_metrics(leave=0)
             if validate:
                 self._validate()
-            self._take()
+            if step > self._saved:  # Writing a step again would put its checkpoint at risk.
+                self._take()
 
     def _validate(self) -> None:
         plan, progress, variables = self.plan, self.progress, Updater.result(self.state)
@@ -184,6 +185,6 @@ class Loop:
         hosts.on_first(self._saver.flush)
         if not self.progress.record(self.plan.steps) or any(hosts.gather(bool(self._request.signal))):
             console.say(
-                f"Saved step {self.progress.step} in {self.folder.path}. The same command resumes it."
+                f"Saved step {self.progress.step} in {self.folder.path}. The same command, with that --out, resumes it."
             )
             raise self._request.exception()

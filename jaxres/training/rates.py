@@ -32,9 +32,10 @@ def first_steps(model: Model, update: Update, unfreeze: Mapping[str, int]) -> di
 
 
 def multipliers(model: Model, update: Update, defaults: Mapping[str, float]) -> dict[str, float]:
-    """Each parameter's factor on the learning rate. The user's rules come before `defaults`, by key."""
+    """Each parameter's factor on the learning rate. The user's rules multiply `defaults`, by key."""
     keys = parameters(model)
-    scales = dict.fromkeys(keys, 1.0) | dict(defaults) | paths.assign(update.lr_scale, keys, "lr-scale rule")
+    ruled = paths.assign(update.lr_scale, keys, "lr-scale rule")
+    scales = {key: defaults.get(key, 1.0) * ruled.get(key, 1.0) for key in keys}
     if update.layer_decay == 1:
         return scales
     owners = {key.split("/")[1] for key in keys}

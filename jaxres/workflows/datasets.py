@@ -51,6 +51,8 @@ def for_training(data: files.Location, validation: Validation, seed: int) -> tup
             "Add one, or name the folder that holds the classes."
         )
     train = folders.read(parts.get("train", root))
+    if parts and (beside := folders.beside(root, parts)):
+        console.say(f"Ignoring the folders beside {parts['train']}: {some(beside)}.")
     classes = train.present()
     if len(classes) < 2:
         inner = train.names[0].split("/")
@@ -79,6 +81,15 @@ def for_training(data: files.Location, validation: Validation, seed: int) -> tup
         f"(seed {seed}). To use other images, pass --val."
     )
     return train.take(~chosen), train.take(chosen)
+
+
+def check_classes(listed: Examples, readable: Examples) -> None:
+    """Names the training classes that lost all of their images, and refuses a set that has only one left."""
+    if lost := sorted(set(listed.present()) - set(readable.present())):
+        problem = f"No image of {some(lost)} in {listed.origin} can be read"
+        if len(readable.present()) < 2:
+            raise JaxresError(f"{problem}, which leaves one class. Copy the images again.")
+        console.say(f"{problem}, so the model learns nothing about {'it' if len(lost) == 1 else 'them'}.")
 
 
 def check(examples: Examples, reader: Reader, share: loader.Share) -> Checked:

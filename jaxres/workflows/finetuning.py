@@ -46,6 +46,7 @@ def finetune(
     )
     if data is None:
         raise JaxresError("No data was given. Name a folder of images: finetune(source, data).")
+    quiet = settings.check(bool, keywords.pop("quiet", False), "quiet") or quiet
     chosen = Options.of(keywords)
     hosts.join(chosen.cluster)
     with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures():
@@ -60,7 +61,7 @@ def finetune(
         train, val = (labels.by_name(examples, model.classes or [], "the model") for examples in (train, val))
         planned = planning.plan(model, new_head, train, val, chosen)
         own = {
-            "starting weights": identity.of_weights(base),
+            "starting weights": identity.of_weights(base, train.classes),
             "network": identity.of_network(model),
             **identity.of_preprocessing(model.preprocessing),
             **planned.identity,

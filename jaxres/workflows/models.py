@@ -22,6 +22,7 @@ from jaxres.model import Model
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
 from jaxres.surgery import stem, trees
+from jaxres.surgery.tensors import is_training_state
 
 
 def load(source: files.Location, *, module: nn.Module | None = None, **hints: Any) -> Model:
@@ -32,7 +33,7 @@ def load(source: files.Location, *, module: nn.Module | None = None, **hints: An
         module: for a model that was saved without a graph, its Flax module.
         **hints: what the source does not say, or says wrongly: `mean`, `std`, `size`, `classes` and so on.
     """
-    return announced(source, Hints.only(hints)).model(module)
+    return _network_of(announced(source, Hints.only(hints)), module)
 
 
 def announced(location: files.Location, hints: Hints) -> Source:
@@ -43,9 +44,16 @@ def announced(location: files.Location, hints: Hints) -> Source:
     return source
 
 
+def _network_of(source: Source, module: nn.Module | None = None) -> Model:
+    model = source.model(module)
+    if unused := [path for path in source.others if not is_training_state(path)]:
+        console.say(f"Not using the file's {some(paths.summarize(unused, ()))} ({len(unused)} tensors).")
+    return model
+
+
 def as_model(source: Model | files.Location, hints: Hints) -> Model:
     """A model or any SOURCE, with the hints applied."""
-    return with_hints(source, hints) if isinstance(source, Model) else announced(source, hints).model()
+    return with_hints(source, hints) if isinstance(source, Model) else _network_of(announced(source, hints))
 
 
 def with_hints(model: Model, hints: Hints) -> Model:

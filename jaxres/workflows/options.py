@@ -50,6 +50,8 @@ def read_config(location: files.Location) -> dict[str, Any]:
     for key, value in (found or {}).items():
         name = str(key).lower().lstrip("-").replace("-", "_")
         name = "source" if name == "from" else name
+        if name.startswith("no_") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
         if name in keywords:
             raise JaxresError(f"{path} sets {key} twice, in two spellings. Remove one.")
         keywords[name] = value

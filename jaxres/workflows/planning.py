@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import psutil
 
-from jaxres import console, layers, settings
+from jaxres import console, files, layers, paths, settings
 from jaxres.data import loader
 from jaxres.data.augment import Augmentation
 from jaxres.data.examples import Examples
 from jaxres.data.reader import Budget, Reader
-from jaxres.errors import JaxresError
+from jaxres.errors import JaxresError, brief, some
 from jaxres.layers import precision
 from jaxres.model import Model
 from jaxres.training import identity, optimizers, rates
@@ -22,7 +22,7 @@ from jaxres.training.evaluation import Evaluation
 from jaxres.training.loop import Plan
 from jaxres.training.step import Updater, check_optimizer
 from jaxres.training.tasks import Classification
-from jaxres.workflows import datasets
+from jaxres.workflows import datasets, models
 from jaxres.workflows.options import Options
 
 _BATCH_SIZE = 32
@@ -40,12 +40,14 @@ class Planned:
 
     Attributes:
         readers: of the training and the validation set.
+        origin: where the training images are.
     """
 
     plan: Plan
     identity: dict[str, Any]
     summary: str
     readers: tuple[Reader, Reader]
+    origin: str
 
 
 def plan(model: Model, new_head: list[str], train: Examples, val: Examples, options: Options) -> Planned:
@@ -62,6 +64,7 @@ def plan(model: Model, new_head: list[str], train: Examples, val: Examples, opti
     train_reader = Reader(train.fetch, model.preprocessing, augmentation.short_side, budget)
     val_reader = Reader(val.fetch, model.preprocessing, None, budget)
     training, validation = datasets.check(train, train_reader, share), datasets.check(val, val_reader, share)
+    datasets.check_classes(train, training.examples)
     if training.short_side <= _SMALL:
         augmentation = dataclasses.replace(augmentation, min_area=recipe.min_area or _MIN_AREA_OF_SMALL)
     if 2 * training.short_side <= min(model.preprocessing.size):
@@ -74,6 +77,7 @@ def plan(model: Model, new_head: list[str], train: Examples, val: Examples, opti
     steps = _steps(recipe, epoch)
     unfreeze = {pattern: math.ceil(epochs * epoch) for pattern, epochs in recipe.unfreeze.items()}
     first_steps = rates.first_steps(model, update, unfreeze)
+    _say_what_never_trains(first_steps, new_head, steps)
     rate, optimizer = None, recipe.optimizer
     if optimizer is None:
         rate = optimizers.default_rate(model) if recipe.lr is None else recipe.lr
@@ -118,6 +122,7 @@ def plan(model: Model, new_head: list[str], train: Examples, val: Examples, opti
         _recipe_identity(updater, recipe) | settled,
         summary,
         (train_reader, val_reader),
+        files.real(files.Path(train.origin)),
     )
 
 
@@ -136,6 +141,14 @@ def _steps(recipe: Recipe, epoch: float) -> int:
     return min(math.ceil(recipe.epochs * epoch), recipe.max_steps or 2**31 - 1)
 
 
+def _say_what_never_trains(first_steps: dict[str, float], new_head: list[str], steps: int) -> None:
+    if any(first_steps[key] >= steps for key in new_head):
+        console.say("The new head is frozen, so it stays random. Narrow --freeze to train it.")
+    short = paths.paths_of(first_steps)
+    if late := [short[key] for key, first in first_steps.items() if steps <= first < rates.NEVER]:
+        console.say(f"The run ends before --unfreeze reaches {some(paths.summarize(late, short.values()))}.")
+
+
 def _validations(recipe: Recipe, steps: int, epoch: float) -> frozenset[int]:
     """Evenly spaced, and always at the end. Epochs of a few steps are taken several at a time."""
     if recipe.validate_every:
@@ -148,12 +161,24 @@ def _train_size(model: Model, options: Options) -> tuple[int, int]:
     """Random crops show objects larger than the centre crop does, so smaller ones match it, and are faster."""
     size, graph = model.preprocessing.size, model.graph
     any_size = graph and not any(isinstance(node.layer, layers.Flatten) for node in graph.nodes)
-    if options.recipe.train_size or options.hints.size or not any_size or min(size) < 200:
-        return options.recipe.train_size or size
+    if options.recipe.train_size:
+        return _checked_size(model, options.recipe.train_size)
+    if options.hints.size or not any_size or min(size) < 200:
+        return size
     if options.recipe.min_area == 1 or model.preprocessing.mean_image is not None:
         return size
     height, width = (16 * round(side * 176 / 224 / 16) for side in size)
     return height, width
+
+
+def _checked_size(model: Model, size: tuple[int, int]) -> tuple[int, int]:
+    try:
+        _ = models.checked(model.replace(preprocessing=model.preprocessing.replace(size=size))).num_classes
+    except JaxresError as error:
+        raise JaxresError(
+            f"The network does not run at --train-size {size[0]}x{size[1]}. Leave it out to train at its own size."
+        ) from error
+    return size
 
 
 def _multipliers(model: Model, new_head: list[str], recipe: Recipe, update: Update) -> dict[str, float]:
@@ -172,12 +197,24 @@ def _multipliers(model: Model, new_head: list[str], recipe: Recipe, update: Upda
 
 def _recipe_identity(updater: Updater, recipe: Recipe) -> dict[str, Any]:
     found, params = dict(recipe) | dict(updater.update), updater.model.variables["params"]
+    found["freeze"] = sorted(set(found["freeze"]))
     if recipe.optimizer is not None:
         optimizer = updater.optimizer
-        found["optimizer"] = identity.of_function(
-            lambda p, g: optimizer.update(g, optimizer.init(p), p), params, params
+        found["optimizer"] = _traced(
+            "optimizer= must update from gradients, state and parameters alone",
+            lambda p, g: optimizer.update(g, optimizer.init(p), p),
+            params,
+            params,
         )
     if updater.update.loss:
         example = np.zeros((2, updater.model.num_classes), np.float32), np.zeros(2, np.int32)
-        found["loss"] = identity.of_function(updater.update.loss, *example)
+        need = "loss= must be a JAX function of logits (N, classes) and integer labels (N,)"
+        found["loss"] = _traced(need, updater.update.loss, *example)
     return found
+
+
+def _traced(need: str, function: Any, *example: Any) -> str:
+    try:
+        return identity.of_function(function, *example)
+    except Exception as error:  # The user's code can fail in any way.
+        raise JaxresError(f"{need}, but it failed: {brief(error)}") from error

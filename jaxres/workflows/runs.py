@@ -9,6 +9,7 @@ import jax
 
 from jaxres import console, files
 from jaxres.checkpoint import claim, destination, run_folder
+from jaxres.checkpoint.arrays import DamagedError
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model
@@ -63,7 +64,7 @@ def carry_out(planned: Planned, own: dict[str, Any], out: files.Path, running: R
 
         def begin() -> dict[str, Any] | None:
             checks.append(stack.enter_context(claim.claim(out)))
-            return _begin(folder, own, running.overwrite)
+            return _begin(folder, own, planned.origin, running.overwrite)
 
         if result := hosts.on_first(begin):
             console.say(f"The run in {out} is already finished. To train again, pass --overwrite.")
@@ -75,31 +76,47 @@ def carry_out(planned: Planned, own: dict[str, Any], out: files.Path, running: R
             loop.run()
             result, best = _result(planned, loop), loop.best
             last = devices.fetch(Updater.result(loop.state))
-            hosts.on_first(
-                lambda: folder.finish(model.replace(variables=best), model.replace(variables=last), result)
-            )
-            keep = running.keep_checkpoints or (2 if running.checkpoint_every else 0)
-            hosts.on_first(lambda: folder.retain(keep, planned.plan.steps))
+
+            def finish() -> None:
+                checks[0]()
+                folder.finish(model.replace(variables=best), model.replace(variables=last), result)
+                keep = running.keep_checkpoints or (2 if running.checkpoint_every else 0)
+                folder.retain(keep, planned.plan.steps)
+
+            hosts.on_first(finish)
     return Run(model.replace(variables=jax.device_put(best)), result["metrics"], result["history"], str(out))
 
 
-def _begin(folder: RunFolder, own: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:
-    """Makes the folder this run's, and returns its result if it has one."""
+def _begin(folder: RunFolder, own: dict[str, Any], origin: str, overwrite: bool) -> dict[str, Any] | None:
+    """Makes the folder this run's, and returns its result if it has one.
+
+    An unfinished run resumes even with `overwrite`: a scheduler repeats the very command that it preempted.
+    """
     refuse_occupied(folder.path, overwrite)
-    stored = None if overwrite else folder.identity()
-    if stored is None:
-        with files.writing(folder.path):
-            destination.clear(folder.path)
-        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        folder.begin(
-            own, {"libraries": versions, "devices": [device.device_kind for device in jax.devices()]}
-        )
-    elif differing := identity.differences(stored, own):
-        raise JaxresError(
-            f"{folder.path} holds another run. It differs in {some(differing, 8)}. Choose another --out, or pass "
-            f"--overwrite to replace it. To train on from its weights, use --from {folder.path} with a new --out."
-        )
-    return folder.result()
+    if folder.holds_work() and not (overwrite and folder.is_finished()):
+        obstacle = _obstacle(folder, own)
+        if not obstacle:
+            return folder.result()
+        if not overwrite:
+            raise JaxresError(
+                f"{obstacle} Choose another --out, or pass --overwrite to replace the run. To train on from its "
+                f"weights, use --from {folder.path} with a new --out."
+            )
+    with files.writing(folder.path):
+        destination.clear(folder.path)
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    kinds = [device.device_kind for device in jax.devices()]
+    folder.begin(own, {"trained_on": origin, "libraries": versions, "devices": kinds})
+    return None
+
+
+def _obstacle(folder: RunFolder, own: dict[str, Any]) -> str:
+    """Why the run in the folder cannot be taken for this one, or nothing."""
+    try:
+        differing = identity.differences(folder.about()["identity"], own)
+    except DamagedError as error:
+        return str(error)
+    return f"{folder.path} holds another run. It differs in {some(differing, 8)}." if differing else ""
 
 
 def _best_variables(folder: RunFolder) -> Any:

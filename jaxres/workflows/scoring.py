@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from PIL import Image
 
 from jaxres import console, files, settings
+from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data import folders, images, labels, loader
+from jaxres.data.examples import Examples
 from jaxres.data.reader import Reader
 from jaxres.errors import JaxresError
 from jaxres.model import Model
@@ -38,6 +39,7 @@ def evaluate(
     with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures():
         examples = datasets.for_scoring(data)
         model, how = _classifier(source, options)
+        _say_if_trained_on(source, examples)
         examples = labels.for_head(examples, model.classes, model.num_classes)
         share = loader.Share(jax.process_index(), jax.process_count())
         reader = Reader(examples.fetch, model.preprocessing)
@@ -57,7 +59,7 @@ def predict(
 
     Args:
         source: a model or any SOURCE.
-        images: a file, a folder, a uint8 array, or a list of those.
+        images: a file, a folder, a uint8 array, a Pillow image, or a list of those.
         quiet: print no progress or notices.
         **options: `batch_size`, `precision`, and hints as for `load`.
 
@@ -74,6 +76,10 @@ def predict(
                 padded = np.pad(np.stack(pixels), ((0, size - len(pixels)), (0, 0), (0, 0), (0, 0)))
                 logits = np.asarray(model(model.preprocessing.normalize(padded), how.precision), np.float64)
                 for name, row in zip(names, logits, strict=False):
+                    if not np.isfinite(row).all():
+                        raise JaxresError(
+                            f"The logits for {name} are not finite. Check the weights, --std and --precision."
+                        )
                     label = model.classes[row.argmax()] if model.classes else str(row.argmax())
                     probability = float(1 / np.exp(row - row.max()).sum())
                     predictions.append({"image": name, "label": label, "probability": probability})
@@ -81,6 +87,18 @@ def predict(
         if len(predictions) < len(items):
             console.say(f"Skipped {len(items) - len(predictions):,} of {len(items):,} images.")
     return predictions
+
+
+def _say_if_trained_on(source: Model | files.Location, examples: Examples) -> None:
+    if isinstance(source, Model):
+        return
+    path = files.locate(source)
+    run = RunFolder(path.parent if path.name in ("best", "last") else path)
+    with contextlib.suppress(JaxresError):
+        if run.exists() and run.about().get("trained_on") == files.real(files.Path(examples.origin)):
+            console.say(
+                f"The run was trained on {examples.origin}, so this is no measure of how it does on new images."
+            )
 
 
 def _classifier(source: Model | files.Location, options: dict[str, Any]) -> tuple[Model, Inference]:
@@ -103,7 +121,7 @@ def _expanded(given: Any) -> Iterator[Any]:
         raise JaxresError("No images were given. Name a file or a folder.")
     for item in items:
         if not isinstance(item, str | os.PathLike):
-            yield np.asarray(item.convert("RGB") if isinstance(item, Image.Image) else item)
+            yield item
         elif (path := files.locate(item)).is_dir():
             names = folders.listing(path).images
             if not names:

@@ -6,7 +6,7 @@ import jax
 
 from jaxres import console, files, paths
 from jaxres.data import labels
-from jaxres.errors import JaxresError
+from jaxres.errors import JaxresError, some
 from jaxres.graph import weights
 from jaxres.model import Model
 from jaxres.settings import Hints
@@ -60,9 +60,8 @@ def with_head(model: Model, fresh: list[str], classes: list[str], seed: int) -> 
     # One name in common may be chance, and a lone trained row would outshout the new ones.
     shared = len(found) if trained and 2 * len(found) >= len(classes) else 0
     model = head.replace_head(model if shared else model.replace(classes=None), classes, seed=seed)
-    console.say(
-        f"New head for {len(classes)} classes{f', keeping the weights of {shared}' if shared else ''}."
-    )
+    kept = f", keeping the weights of {shared}" if shared else ""
+    console.say(f"New head for {len(classes)} classes{kept}: {some(classes, 10)}.")
     return model, _head_keys(model)
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from jaxres import paths, settings
 from jaxres.errors import JaxresError
 from jaxres.model import Model
+from jaxres.preprocessing import NORMALIZATION
 from jaxres.settings import Hints
 from jaxres.surgery import diff as differences
+from jaxres.surgery import head, trees
 from jaxres.surgery import restore as restoring
-from jaxres.surgery import trees
 from jaxres.surgery.report import RestoreReport
 from jaxres.surgery.tensors import Bundle
 from jaxres.workflows import models
@@ -55,8 +56,7 @@ def select(variables: Any, patterns: paths.Patterns) -> Any:
     """A tree of only the leaves that the patterns match. Of a checkpoint, only those are read."""
     if not _is_location(variables):
         return trees.select(_tree(variables), patterns)
-    bundle = models.announced(variables, Hints()).bundle
-    return trees.nest(bundle.read(paths.select(patterns, bundle.entries)))
+    return _selected(models.announced(variables, Hints()).bundle, patterns)
 
 
 def drop(variables: Any, patterns: paths.Patterns) -> Any:
@@ -72,7 +72,15 @@ def rename(variables: Any, rules: Mapping[str, str] | paths.Patterns) -> Any:
 def graft(target: Any, donor: Any, path: str, at: str | None = None) -> Any:
     """The target with the donor's subtree `path` as its subtree `at`, by default at the same path."""
     target = _opened(target)
-    return _like(target, trees.graft(_tree(target), select(donor, path), path, at))
+    bundle = models.announced(donor, Hints()).bundle if _is_location(donor) else Bundle.of(donor)
+    scion = _selected(bundle, path) if _is_location(donor) else select(donor, path)
+    grafted = _like(target, trees.graft(_tree(target), scion, path, at))
+    if isinstance(grafted, Model) and grafted.graph:
+        kernels = [f"params/{node.name}/kernel" for node in head.classifiers(grafted.graph)[:1]]
+        if paths.matching(at or path, kernels):  # Class names go with the head.
+            fits = len(bundle.classes or ()) == grafted.num_classes
+            return grafted.replace(classes=bundle.classes if fits else None)
+    return grafted
 
 
 def cast(variables: Any, dtype: Any, patterns: paths.Patterns = "**") -> Any:
@@ -91,11 +99,17 @@ def average(checkpoints: Sequence[Any], weights: Sequence[float] | None = None) 
         raise JaxresError(
             "The checkpoints differ in network or classes; see jaxres.diff. Average only equal ones."
         )
+    if not all(model.preprocessing.agrees(named[0].preprocessing, NORMALIZATION) for model in named):
+        raise JaxresError("The checkpoints normalise their input differently. Average only equal ones.")
     return _like(opened[-1], trees.average([_tree(value) for value in opened], weights))
 
 
 def _is_location(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def _selected(bundle: Bundle, patterns: paths.Patterns) -> Any:
+    return trees.nest(bundle.read(paths.select(patterns, bundle.entries)))
 
 
 def _rules(rules: Any) -> dict[str, str]:

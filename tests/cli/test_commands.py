@@ -81,7 +81,7 @@ def test_keywords_flags_and_the_config_file_name_the_same_run(tiny, base, photos
     )
     (tmp_path / "a.yaml").write_text(
         f"from: {base}\ndata: {photos}\nout: {run.out}\nmax-steps: 99\nBatch_Size: 8\n"
-        "freeze: [stem, '**/bias']\nlr: 1e-3\nlr_scale: {head: 3}\nflip: no\n"
+        "freeze: [stem, '**/bias']\nlr: 1e-3\nlr_scale: {head: 3}\nno-flip: true\nquiet: no\n"
     )
     assert (
         "already finished"

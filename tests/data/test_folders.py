@@ -110,3 +110,33 @@ def test_a_model_without_names_numbers_folders_in_sorted_order_and_says_so(tmp_p
     assert "numbered in sorted order: cat, dog" in capsys.readouterr().err
     with pytest.raises(jaxres.JaxresError, match="has 2 classes and the model has 1"):
         labels.for_head(found, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("seg_train/a seg_train/b seg_test/a seg_pred", "look like splits"),
+        ("training_set/training_set/a test_set/test_set/a", "look like splits"),
+        ("train val", "look like splits"),
+        ("a/train a/test b/train b/test", "Put the splits first"),
+    ],
+)
+def test_splits_are_never_taken_for_classes(tmp_path, layout, message):
+    with pytest.raises(jaxres.JaxresError, match=message):
+        sets(write_classes(tmp_path, dict.fromkeys(layout.split(), 2)))
+
+
+def test_classes_may_have_the_words_of_splits(tmp_path):
+    names = ["bullet train", "bus", "test tube"]
+    assert sets(write_classes(tmp_path, dict.fromkeys(names, 2)))[0].classes == names
+
+
+def test_a_folder_beside_the_splits_is_named(tmp_path, capsys):
+    sets(write_classes(tmp_path, {"train/a": 2, "train/b": 2, "dev/a": 1}))
+    assert "train: dev." in capsys.readouterr().err
+
+
+def test_a_class_that_is_a_link_to_nothing_is_refused(tmp_path):
+    (write_classes(tmp_path, {"a": 2, "b": 2}) / "c").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(jaxres.JaxresError, match="c is a link to nothing"):
+        sets(tmp_path)

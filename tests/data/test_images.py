@@ -90,3 +90,23 @@ def test_every_odd_image_is_rgb_and_none_is_blank(real_data):
 def test_a_bad_file_is_named_with_its_fault(data, reason):
     with pytest.raises(jaxres.JaxresError, match=rf"a\.jpg: .*{reason}"):
         images.decode(data, "a.jpg")
+
+
+def test_pillows_own_images_are_read_as_their_files_are(tiny):
+    upright = np.random.default_rng(0).integers(0, 256, (16, 16, 3), "u1")
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    ramp = np.linspace(0, 255, 256).round().reshape(16, 16)
+    for data, expected in [
+        (encoded(Image.fromarray(upright[::-1, ::-1]), exif=exif), upright),
+        (encoded(Image.fromarray((257 * ramp).astype("u2"))), ramp.astype("u1")),
+        (encoded(Image.new("RGBA", (16, 16))), np.full((16, 16), 255, "u1")),
+    ]:
+        picture = Image.open(io.BytesIO(data))
+        assert np.array_equal(tiny.preprocess([picture]), tiny.preprocess([expected]))
+        assert jaxres.predict(tiny, picture) == jaxres.predict(tiny, expected)
+
+
+def test_an_array_of_default_integers_holds_bytes(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(256).reshape(16, 16))
+    assert jaxres.read_image(tmp_path / "a.npy")[..., 0].ravel().tolist() == list(range(256))

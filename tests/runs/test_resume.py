@@ -4,7 +4,10 @@ import errno
 import functools
 import shutil
 import signal
+from unittest import mock
 
+import jax
+import numpy as np
 import optax
 import pytest
 from processes import saved_steps
@@ -12,9 +15,9 @@ from support import QUICK, changed, plain_model, tiny_model
 
 import jaxres
 from jaxres import files
-from jaxres.checkpoint import claim, run_folder
+from jaxres.checkpoint import arrays, claim, run_folder
 from jaxres.data.reader import Reader
-from jaxres.training import devices
+from jaxres.training import devices, identity
 
 
 @pytest.fixture
@@ -79,6 +82,38 @@ def test_a_finished_run_says_so_and_returns_its_result(finetune, photos, tmp_pat
     assert "already finished" in capsys.readouterr().err
     assert again.metrics == first.metrics
     assert not changed(again.model, first.model)
+    assert finetune(tiny_model().replace(classes=list("wxyz"))).metrics == first.metrics
+
+
+def test_a_finished_run_is_never_trained_again_unasked(finetune, tmp_path):
+    first, run = finetune(), tmp_path / "run"
+    shutil.rmtree(run / "last")
+    assert finetune().metrics == first.metrics
+    for inside in (run / "best", run / "checkpoints/a"):
+        with pytest.raises(jaxres.JaxresError, match="is a part of the run"):
+            jaxres.save(tiny_model(), inside, overwrite=True)
+    whole = (run / "run.json").read_bytes()
+    for size in (0, 70):
+        (run / "run.json").write_bytes(whole[:size])
+        with pytest.raises(jaxres.JaxresError, match=r"run\.json is not valid.*--overwrite"):
+            finetune()
+        assert not changed(jaxres.load(run / "best"), first.model)
+    (run / "run.json").write_bytes(whole)
+    shutil.rmtree(run / "best")
+    with pytest.raises(jaxres.JaxresError, match="To train the run again, pass --overwrite"):
+        finetune()
+
+
+def test_a_preempted_command_resumes_even_if_it_says_overwrite(finetune, capsys):
+    interrupted(functools.partial(finetune, overwrite=True, freeze=["stem", "stage1"]), 3)
+    finetune(overwrite=True, freeze=["stage1", "stem"], quiet=False)
+    assert "from step 3 of 6" in capsys.readouterr().err
+
+
+def test_a_run_without_a_checkpoint_gives_way_to_another(finetune):
+    with pytest.raises(jaxres.JaxresError, match="diverged"):
+        finetune(lr=1e6)
+    assert finetune().metrics["steps"] == 6
 
 
 def test_another_run_is_refused_naming_what_differs(finetune, photos, tmp_path):
@@ -93,6 +128,7 @@ def test_another_run_is_refused_naming_what_differs(finetune, photos, tmp_path):
         ({"unfreeze": {"stem": 1}}, "--unfreeze"),
         ({"mean": 100}, "--mean"),
         ({"seed": 1}, "--seed"),
+        ({"source": tiny_model().replace(classes=["red", "x", "blue", "y"])}, "starting weights"),
     ]:
         with pytest.raises(jaxres.JaxresError, match=f"differs in {named}.*--overwrite"):
             finetune(**options)
@@ -111,6 +147,14 @@ def test_your_own_optimiser_and_loss_are_part_of_the_recipe(finetune):
         finetune(optimizer=optax.sgd(0.2), loss=loss(1.5))
     with pytest.raises(jaxres.JaxresError, match=r"differs in loss\."):
         finetune(optimizer=optax.sgd(0.1), loss=loss(2.5))
+
+
+def test_arrays_inside_a_compiled_function_are_part_of_its_identity():
+    def digest(value):
+        weights = np.full(3, value, "f4")
+        return identity.of_function(jax.jit(lambda x: x * weights), np.ones(3, "f4"))
+
+    assert digest(1) == digest(1) != digest(2)
 
 
 def test_starting_from_a_run_takes_only_its_weights(finetune, tmp_path):
@@ -141,10 +185,29 @@ def test_retention(finetune, tmp_path):
 def test_a_truncated_newest_checkpoint_loses_nothing_older(finetune, tmp_path, capsys, damaged):
     interrupted(functools.partial(finetune, checkpoint_every=2), 4)
     for path in (tmp_path / "run/checkpoints/00000004").glob(damaged):
-        path.write_bytes(path.read_bytes()[:70])
+        path.write_bytes(path.read_bytes()[:70] + b"\xff")
     resumed = finetune(quiet=False)
     assert "from step 2 of 6" in capsys.readouterr().err
     assert not changed(resumed.model, finetune(out="whole").model)
+
+
+def test_a_lost_best_model_does_not_cost_the_training(finetune, tmp_path, capsys):
+    options = {"max_steps": 10, "validate_every": 4, "checkpoint_every": 1}
+    interrupted(functools.partial(finetune, **options), 9)  # Four steps, two validation batches, three steps.
+    shutil.rmtree(tmp_path / "run/checkpoints/00000004")
+    finetune(quiet=False, **options)
+    finetune(out="whole", **options)
+    assert "from step 7 of 10" in capsys.readouterr().err
+    assert not changed(jaxres.load(tmp_path / "run/last"), jaxres.load(tmp_path / "whole/last"))
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), ValueError("[OS error 24: EMFILE Too many open files]")])
+def test_a_fault_of_the_machine_is_not_taken_for_damage(finetune, tmp_path, monkeypatch, fault):
+    interrupted(functools.partial(finetune, checkpoint_every=2), 4)
+    monkeypatch.setattr(arrays, "_handler", mock.Mock(side_effect=fault))
+    with pytest.raises(jaxres.JaxresError, match="run the same command again"):
+        finetune()
+    assert saved_steps(tmp_path / "run") == [2, 4]
 
 
 def test_a_failed_background_save_stops_the_run_soon_and_says_why(finetune, tmp_path, monkeypatch):

@@ -72,3 +72,21 @@ def test_diff_says_what_changed_and_by_how_much(tiny, base, tmp_path, capsys):
     assert jaxres.diff(tiny, jaxres.cut(tiny, "pool")).removed == ["head/bias", "head/kernel"]
     assert jaxres.diff(tiny, jaxres.rename(tiny, {"head/bias": "fc/b"})).renamed == {"head/bias": "fc/b"}
     assert "identical" in str(jaxres.diff(tiny, base))
+
+
+def test_a_fourth_band_comes_off_again(tiny):
+    back = jaxres.adapt_stem(jaxres.adapt_stem(tiny, 4), 3)
+    assert (changed(back, tiny), back.preprocessing) == (set(), tiny.preprocessing)
+
+
+def test_surgery_on_a_name_says_to_load_it():
+    with pytest.raises(jaxres.JaxresError, match=r"with jaxres\.load"):
+        jaxres.replace_head("timm/resnet18.a1_in1k", 2)
+
+
+def test_logits_that_are_not_finite_are_no_prediction(tiny):
+    broken = tiny.replace(
+        variables=trees.update(tiny.variables, {"params/head/bias": np.full(4, np.nan, "f4")})
+    )
+    with pytest.raises(jaxres.JaxresError, match="not finite"):
+        jaxres.predict(broken, np.zeros((16, 16, 3), "u1"))

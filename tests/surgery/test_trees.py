@@ -72,3 +72,24 @@ def test_models_and_checkpoints_go_through_them_too(tiny, base):
         jaxres.graft(other, base, "stage2", at="stage1")
     with pytest.raises(jaxres.JaxresError, match="differ in network or classes"):
         jaxres.average([tiny, tiny.replace(classes=list("abcd"))])
+    with pytest.raises(jaxres.JaxresError, match="normalise their input differently"):
+        jaxres.average([tiny, tiny_model(mean=0)])
+
+
+def test_a_grafted_head_brings_its_class_names(tiny, base):
+    target, donor = tiny.replace(classes=list("abcd")), tiny_model(1).replace(classes=list("wxyz"))
+    found = [
+        jaxres.graft(target, *what).classes for what in ((donor, "head"), (base, "head"), (donor, "stem"))
+    ]
+    assert found == [list("wxyz"), None, list("abcd")]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bf16"])
+def test_only_floats_are_cast_to(tiny, dtype):
+    with pytest.raises(jaxres.JaxresError, match="floating-point dtype"):
+        jaxres.cast(tiny, dtype)
+
+
+def test_of_two_rename_rules_for_one_part_the_later_wins():
+    renamed = jaxres.rename({"a": {"x": 1, "y": 2}}, {"a": "b", "a/x": "c/x"})
+    assert renamed == {"b": {"y": 2}, "c": {"x": 1}}

@@ -2,11 +2,12 @@
 
 import shutil
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
 import pytest
-from support import QUICK, changed, flat, gap, plain_model, tiny_model, write_classes
+from support import QUICK, changed, flat, gap, images, plain_model, tiny_model, write_classes
 
 import jaxres
 from jaxres.surgery import trees
@@ -82,6 +83,51 @@ def test_weight_decay_goes_by_path(finetune, tiny):
         ("stage2/block0/norm1/scale", 1),
     ]:
         assert gap(after[f"params/{path}"], kept * flat(tiny.variables)[f"params/{path}"]) < 1e-6
+
+
+def test_a_rule_multiplies_a_new_heads_own_rate(finetune, tiny):
+    start = flat(jaxres.replace_head(tiny, 3).variables)["params/head/bias"]
+    run = finetune(max_steps=1, warmup=0, lr_scale={"head": 10})
+    assert np.abs(flat(run.model.variables)["params/head/bias"] - start) == pytest.approx(10 * 5e-3, rel=1e-3)
+
+
+def test_what_will_never_train_is_said(finetune, capsys):
+    finetune(max_steps=1, freeze=["head"], unfreeze={"stem": 50}, quiet=False)
+    said = capsys.readouterr().err
+    assert "New head for 3 classes: blue, green, red." in said
+    assert "new head is frozen" in said
+    assert "ends before --unfreeze reaches stem." in said
+
+
+def test_scoring_a_run_on_its_training_images_is_said(finetune, photos, capsys):
+    run = finetune()
+    for part, said in (("train", True), ("val", False)):
+        jaxres.evaluate(run.out, photos / part)
+        assert ("was trained on" in capsys.readouterr().err) == said
+
+
+def test_a_module_may_take_its_mode_as_a_field(finetune):
+    class Fielded(nn.Module):
+        train: bool = True
+
+        @nn.compact
+        def __call__(self, x):
+            x = nn.BatchNorm(use_running_average=not self.train)(x)
+            return nn.Dense(3)(x.reshape(len(x), -1))
+
+    variables = Fielded().init(jax.random.key(0), images(1))
+    model = jaxres.from_module(Fielded(), variables, size=16)
+    assert gap(model(images()), Fielded(train=False).apply(variables, images())) < 1e-6
+    assert "batch_stats/BatchNorm_0/mean" in changed(finetune(model).model, model)
+    with pytest.raises(jaxres.JaxresError, match="does not run at --train-size 8x8"):
+        finetune(model, out="b", train_size=8)
+
+
+def test_a_set_left_with_one_readable_class_is_refused(finetune, tmp_path):
+    data = write_classes(tmp_path / "data", {"red": 3, "blue": 0})
+    (data / "blue/0.jpg").touch()
+    with pytest.raises(jaxres.JaxresError, match="No image of blue"):
+        finetune(data=data)
 
 
 def test_the_default_rate_follows_the_size_of_the_weights():
@@ -198,6 +244,9 @@ def test_exactly_37_images_are_scored_at_any_batch_size(tmp_path, batch_size):
         ({"epochs": -1}, "--epochs cannot be -1"),
         ({"optimizer": optax.sgd(0.1), "lr": 0.1}, "no effect with your own optimizer"),
         ({"optimizer": optax.sgd}, "must be one of optax's"),
+        ({"loss": lambda logits: 0}, "loss= must be a JAX function"),
+        ({"optimizer": optax.contrib.reduce_on_plateau()}, "optimizer= must update from"),
+        ({"classes": 3}, "a file or a list of names"),
         ({"source": plain_model(classes=5)}, "Build it with 3"),
     ],
 )
