@@ -68,7 +68,7 @@ def gap(ours, theirs):
     """The largest difference over the largest value."""
     ours, theirs = np.asarray(ours, "f8"), np.asarray(theirs, "f8")
     assert ours.shape == theirs.shape
-    return np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-30)
+    return float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-30))
 
 
 def changed(first, second):

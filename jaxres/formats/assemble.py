@@ -40,9 +40,13 @@ def assemble(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[
 def fit(graph: Graph, tensors: Tensors) -> Graph:
     """The graph with each layer's width, kernel size, groups, bias and scale as the tensors have them."""
     shapes, nodes = dict(graph.inputs), []
+    # Batch norms are alike throughout a network, so one without the others' scale has lost it.
+    norms = [node.name for node in graph.nodes if isinstance(node.layer, layers.BatchNorm)]
+    affine = {leaf: any(f"params/{name}/{leaf}" in tensors for name in norms) for leaf in ("scale", "bias")}
     for node in graph.nodes:
         inputs = [shapes[name] for name in node.inputs]
-        nodes.append(_fit_node(node, inputs[0], tensors))
+        is_norm = isinstance(node.layer, layers.BatchNorm)
+        nodes.append(node.changed(**affine) if is_norm else _fit_node(node, inputs[0], tensors))
         shapes[node.name] = nodes[-1].layer.out_shape(*inputs)
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
@@ -65,23 +69,33 @@ def check(graph: Graph, tensors: Tensors, size: tuple[int, int]) -> dict[str, En
     return {key: tensors[key].reshaped(weight.shape) for key, weight in declared.items()}
 
 
-def _structure(tensors: Tensors) -> dict[str, Any]:
-    def widths(*layer_paths: str) -> tuple[int, ...]:
-        kernels = itertools.takewhile(bool, (tensors.get(f"params/{path}/kernel") for path in layer_paths))
-        return tuple(kernel.shape[-1] for kernel in kernels if kernel)
+def stage_widths(tensors: Tensors) -> tuple[tuple[tuple[int, ...], ...], ...]:
+    """The width of each convolution of each block of each stage."""
 
     def blocks(stage: int) -> tuple[tuple[int, ...], ...]:
-        found = (widths(*(f"stage{stage}/block{i}/conv{n}" for n in (1, 2, 3))) for i in itertools.count())
+        found = (
+            _widths(tensors, *(f"stage{stage}/block{i}/conv{n}" for n in (1, 2, 3)))
+            for i in itertools.count()
+        )
         return tuple(itertools.takewhile(lambda block: len(block) > 1, found))
 
+    return tuple(itertools.takewhile(bool, map(blocks, itertools.count(1))))
+
+
+def _widths(tensors: Tensors, *layer_paths: str) -> tuple[int, ...]:
+    kernels = itertools.takewhile(bool, (tensors.get(f"params/{path}/kernel") for path in layer_paths))
+    return tuple(kernel.shape[-1] for kernel in kernels if kernel and kernel.shape)
+
+
+def _structure(tensors: Tensors) -> dict[str, Any]:
     def any_key(part: str) -> bool:
         return any(part in key for key in tensors)
 
-    stages = tuple(itertools.takewhile(bool, map(blocks, itertools.count(1))))
+    stages = stage_widths(tensors)
     if not stages:
         raise JaxresError("it lacks the first residual block")
     kernel = tensors["params/stem/conv/kernel"].shape[0]
-    stem = widths("stem/conv", "stem/conv2", "stem/conv3")
+    stem = _widths(tensors, "stem/conv", "stem/conv2", "stem/conv3")
     fields: dict[str, Any] = {
         "stages": stages,
         "stem": stem,
@@ -90,7 +104,6 @@ def _structure(tensors: Tensors) -> dict[str, Any]:
         "shortcut": "conv" if any_key("/shortcut/") else "pad",
         "shortcut_norm": any_key("/shortcut/norm/"),
         "squeeze": 1.0 if any_key("/se/") else 0.0,  # `fit` finds each block's own width.
-        "norm": "batch" if any_key("batch_stats/") else "group",
     }
     # A lone 3x3 stem marks a network for small images, which keeps their size until the second stage.
     return fields | ({"stem_stride": 1, "stem_pool": None} if kernel == 3 and len(stem) == 1 else {})
@@ -100,8 +113,6 @@ def _fit_node(node: Node, shape: Shape, tensors: Tensors) -> Node:
     def has(leaf: str) -> bool:
         return f"params/{node.name}/{leaf}" in tensors
 
-    if isinstance(node.layer, layers.BatchNorm):
-        return node.changed(scale=has("scale"), bias=has("bias"))
     kernel = tensors.get(f"params/{node.name}/kernel")
     if kernel and isinstance(node.layer, layers.Dense):
         return node.changed(features=kernel.shape[-1], bias=has("bias"))

@@ -5,6 +5,7 @@ import importlib
 import re
 
 from jaxres.errors import JaxresError, brief, some, suggestion
+from jaxres.formats import assemble
 from jaxres.formats.dialects import dialects as all_dialects
 from jaxres.formats.dialects import timm
 from jaxres.formats.dialects.dialect import Dialect
@@ -23,7 +24,7 @@ class UnrecognisedError(JaxresError):
 
 def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     """The network of the dialect and the prefix that explain the most tensors. `label` names the file."""
-    if file.graph is not None and not hints.dialect:
+    if file.graph is not None and hints.dialect in (None, file.format):
         return _translate(file, hints, label)
     known = all_dialects()
     if hints.dialect and hints.dialect not in known:
@@ -103,6 +104,9 @@ def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Netwo
             raise JaxresError(f"it also has {some(strangers, 3)}")
         if len(tensors) < len(translated):
             raise JaxresError("two of its tensors claim the same place")
+        depths = tuple(map(len, assemble.stage_widths(tensors)))
+        if conventions.depths and depths != conventions.depths:
+            raise JaxresError(f"its stages have {depths} blocks, where its config means {conventions.depths}")
         graph, tensors = dialect.build(tensors, options | dict(conventions.options))
     except JaxresError as error:
         named = file.config.get("architecture")

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxres import files, settings
+from jaxres import console, files, settings
 from jaxres.checkpoint import destination, model_folder
 from jaxres.errors import JaxresError, suggestion
 from jaxres.formats import detect, hub, recognise
@@ -121,6 +121,8 @@ def _unknown(file: TensorFile, problem: str) -> Source:
 
 
 def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
+    if hints.prototxt and file.format != "caffe":
+        console.say(f"{label} is no Caffe file, so --prototxt does not apply to it.")
     try:
         network = recognise.recognise(file, hints, label)
     except recognise.UnrecognisedError as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxres import paths
 from jaxres.errors import some
-from jaxres.surgery import tables, trees
+from jaxres.surgery import tables, trees, wiring
 from jaxres.surgery.tensors import Bundle, is_training_state
 
 
@@ -25,7 +25,7 @@ class Diff:
         moved: for each path whose values differ, `relative` (the norm of the change over the norm of the
             first, or of the second if that is zero) and `largest` (the largest absolute change).
         unchanged: paths with equal values.
-        other: differences in preprocessing and class names.
+        other: differences in wiring, preprocessing and class names.
     """
 
     added: list[str]
@@ -91,6 +91,9 @@ def diff(first: Bundle, second: Bundle) -> Diff:
     renamed = {path: names.pop(0) for path, names in twins.items() if names}
 
     other = []
+    size = first.preprocessing.size if first.preprocessing else (224, 224)
+    if first.graph and second.graph and (listed := wiring.differences(first.graph, second.graph, size)):
+        other.append(f"The networks differ in {listed}.")
     if first.preprocessing and second.preprocessing and first.preprocessing != second.preprocessing:
         other.append(f"The input changed from {first.preprocessing} to {second.preprocessing}.")
     if first.classes and second.classes and first.classes != second.classes:

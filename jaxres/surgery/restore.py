@@ -189,7 +189,10 @@ def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[M
         if not own.agrees(theirs, NORMALIZATION):
             notes.append(f"The target keeps its own normalisation, but the source's input is {theirs}.")
     if graph and source.graph and (differing := wiring.differences(graph, source.graph, own.size)):
-        notes.append(differing)
+        notes.append(
+            f"The source's network differs in {differing}, so the logits will not be the source's. "
+            "To keep its network, use jaxres.load and replace_head."
+        )
     names, heads = model.classes, head.classifiers(graph) if graph else []
     if source.classes and heads and f"params/{heads[0].name}/kernel" in taken:
         names = names or source.classes

@@ -34,11 +34,7 @@ def differences(target: Graph, source: Graph, size: tuple[int, int]) -> str:
             ours, theirs = (_behaviour(n, shapes[node.inputs[0]][:2]) for n in (node, other))
             if name := next((name for name in ours if ours[name] != theirs[name]), None):
                 found.setdefault(name, []).append(node.name)
-    listed = "; ".join(f"{name} at {some(paths, 2)}" for name, paths in found.items())
-    return listed and (
-        f"The source's network differs in {listed}, so the logits will not be the source's. "
-        "To keep its network, use jaxres.load and replace_head."
-    )
+    return "; ".join(f"{name} at {some(paths, 2)}" for name, paths in found.items())
 
 
 def _behaviour(node: Node, size: tuple[int, ...]) -> dict[str, Any]:

@@ -103,6 +103,21 @@ def test_a_missing_or_a_strange_tensor_is_named(write):
         jaxres.load(write(torch_names() | {"layer1.0.attn.weight": np.ones(3, "f4")}))
 
 
+def test_an_incomplete_file_never_passes_for_another_network(write):
+    without = lambda *ends: {k: v for k, v in torch_names().items() if not k.endswith(ends)}  # noqa: E731
+    with pytest.raises(jaxres.JaxresError, match=r"lacks .*mean"):  # Not a network with group norm.
+        jaxres.load(write(without("running_mean", "running_var")))
+    with pytest.raises(jaxres.JaxresError, match="lacks stage1/block0/norm2/scale"):
+        jaxres.load(write(without("bn2.weight")))
+    with pytest.raises(jaxres.JaxresError, match=r"config means \(2, 2, 2, 2\)"):
+        jaxres.load(write(torch_names(), architecture="resnet18"))
+
+
+def test_a_head_behind_dropout_is_the_head(write):
+    moved = {name.replace("fc.", "fc.1."): value for name, value in torch_names().items()}
+    assert not changed(jaxres.load(write(moved)), jaxres.load(write(torch_names(), "plain")))
+
+
 @pytest.mark.parametrize(
     ("contents", "message"),
     [

@@ -90,3 +90,10 @@ def test_logits_that_are_not_finite_are_no_prediction(tiny):
     )
     with pytest.raises(jaxres.JaxresError, match="not finite"):
         jaxres.predict(broken, np.zeros((16, 16, 3), "u1"))
+
+
+def test_diff_names_wiring_that_equal_tensors_hide():
+    first, second = (tiny_model(name="resnet50", stride=stride) for stride in ("v1", "v1.5"))
+    found = jaxres.diff(first, second)
+    assert not found.moved
+    assert "stride at stage2/block0/conv1" in found.other[0]

@@ -13,7 +13,7 @@ _UNIT, _BLOCK = "block{stage}/unit{block}", "stage{stage}/block{block}"
 def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
     preprocessing = Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3)
     # The authors' epsilon. timm runs its copies of these weights with 1e-8.
-    options = {"preact": True, "standardize_weights": 1e-10, "stem_pool": "zeros"}
+    options = {"preact": True, "norm": "group", "standardize_weights": 1e-10, "stem_pool": "zeros"}
     return Conventions(options, preprocessing, assumed={"mean": f"the input is {preprocessing}"})
 
 

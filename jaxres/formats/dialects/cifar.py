@@ -28,9 +28,7 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
             "unknown. Make the network with jaxres.create, and fill it with jaxres.restore."
         )
     preprocessing = _KUANGLIU if "params/stage4/block0/conv1/kernel" in tensors else _AKAMASTER
-    return Conventions(
-        {"norm": "batch"}, preprocessing, imagenet=False, assumed={"mean": f"the input is {preprocessing}"}
-    )
+    return Conventions({}, preprocessing, imagenet=False, assumed={"mean": f"the input is {preprocessing}"})
 
 
 DIALECTS = (

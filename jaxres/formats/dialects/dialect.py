@@ -25,6 +25,7 @@ class Conventions:
         options: fields of `ResNet` and `Style`.
         imagenet: whether a head of 1,000 classes is ImageNet's, where `classes` is None.
         assumed: for the user, each thing that no file stated, keyed by the hint that overrides it.
+        depths: the blocks in each stage, where a config states them.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -32,6 +33,7 @@ class Conventions:
     classes: list[str] | None = None
     imagenet: bool = True
     assumed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    depths: tuple[int, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

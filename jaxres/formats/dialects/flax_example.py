@@ -61,10 +61,7 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
         "dialect": "the network is wired as in Flax's ImageNet example: SAME padding, ReLU and epsilon 1e-5",
         "mean": f"the input is {preprocessing}",
     }
-    # Without `norm`, a file of parameters alone would pass for a network with group norm.
-    return Conventions(
-        {"padding": "same", "stem_pool": "same", "norm": "batch"}, preprocessing, assumed=assumed
-    )
+    return Conventions({"padding": "same", "stem_pool": "same"}, preprocessing, assumed=assumed)
 
 
 def _build(tensors: Mapping[str, Entry], options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:

@@ -14,7 +14,7 @@ from jaxres.surgery.tensors import Entry
 
 _UNIT, _BLOCK = "group{stage}/block{block}", "stage{stage}/block{block}"
 _FIRST = "stage1/block0"
-_SAME = {"padding": "same", "stem_pool": "same", "norm": "batch"}
+_SAME = {"padding": "same", "stem_pool": "same"}
 _OWN_INPUT = Preprocessing(
     mean=(103.53, 116.28, 123.675), std=(57.375, 57.12, 58.395), channels="bgr", interpolation="bicubic"
 )

@@ -26,8 +26,7 @@ def stated(
 ) -> Conventions:
     """The conventions of a network with batch norm and projections. `wiring` is assumed, and shown."""
     assumed = ({"dialect": wiring} if wiring else {}) | {"mean": f"the input is {preprocessing}"}
-    # Left to the shapes, a file of trainable variables alone would pass for a network with group norm.
-    options = {"norm": "batch", "shortcut": "conv", **options}
+    options = {"shortcut": "conv", **options}
     imagenet = options.get("stem_stride") != 1
     return with_background(Conventions(options, preprocessing, imagenet=imagenet, assumed=assumed), tensors)
 

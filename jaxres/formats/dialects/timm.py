@@ -24,6 +24,13 @@ _SHOWN_BY_SHAPES = {
     *("block_reduce_first", "down_kernel_size", "replace_stem_pool", "width_factor", "basic", "bottle_ratio"),
 }
 _ONLY_FOR_TRAINING = {"drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
+_DEPTHS = {
+    "18": (2, 2, 2, 2),
+    "34": (3, 4, 6, 3),
+    "50": (3, 4, 6, 3),
+    "101": (3, 4, 23, 3),
+    "152": (3, 8, 36, 3),
+}
 _READ_HERE = {"output_stride", "act_layer", "global_pool", "avg_down", "stem_type"}
 
 
@@ -66,6 +73,10 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
         "output_stride": arguments.get("output_stride"),
         "activation": arguments.get("act_layer", "relu"),
     }
+    name = str(config.get("architecture", "")).split(".")[0]
+    options.setdefault("norm", "group" if name.endswith("_gn") else "batch")
+    number = re.search(r"(?:net|next|rs|v2_)(\d+)", name)
+    depths = arguments.get("layers") or _DEPTHS.get(number[1] if number else "")
     if not config:
         assumed["dialect"] = "no config names the architecture, so it is the standard one for these shapes"
 
@@ -99,9 +110,8 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
             descriptions.get(name, name) if re.fullmatch(r"n\d{8}", str(name)) else name for name in names
         ]
     classes = [str(name) for name in names] if isinstance(names, list) else None
-    return Conventions(
-        options, settings.check(Preprocessing, vars(default) | fields), classes, assumed=assumed
-    )
+    preprocessing = settings.check(Preprocessing, vars(default) | fields)
+    return Conventions(options, preprocessing, classes, assumed=assumed, depths=depths and tuple(depths))
 
 
 def _v1_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
@@ -121,6 +131,8 @@ def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventio
         "avg_down", bool(re.search(r"\d[dt](_|\.|$)", name)) if name else deep
     )
     options: dict[str, Any] = {"preact": True, "shortcut": "pool_conv" if averaged else "conv"}
+    if big_transfer or (grouped and not name):
+        options["norm"] = "group"
     if big_transfer:
         options |= {"standardize_weights": 1e-8, "stem_pool": "zeros"}
     return _conventions(file, Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3), **options)
@@ -128,7 +140,20 @@ def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventio
 
 _BLOCK = "stage{stage}/block{block}"
 
-RESNET = Dialect(
+
+class _Torchvision(Dialect):
+    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+        """A head in a Sequential, usually behind dropout, is still the head if it is the only layer with weights."""
+        inside = {
+            name.removeprefix(prefix).rpartition(".")[0]
+            for name in file.entries
+            if name.startswith(f"{prefix}fc.")
+        }
+        lone = dict.fromkeys(inside, "head") if len(inside) == 1 else {}
+        return Dialect.translate(dataclasses.replace(self, layers={**self.layers, **lone}), file, prefix)
+
+
+RESNET = _Torchvision(
     name="timm",
     anchor="layer1.0.conv1.weight",
     layers={

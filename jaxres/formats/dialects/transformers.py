@@ -41,7 +41,8 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
     labels = config.get("id2label") or {}
     names = [str(labels.get(str(index), index)) for index in range(len(labels))]
     named = any(name != f"LABEL_{index}" for index, name in enumerate(names))
-    return Conventions(options, preprocessing, names if named else None, imagenet=not labels, assumed=assumed)
+    depths = tuple(config["depths"]) if "depths" in config else None
+    return Conventions(options, preprocessing, names if named else None, not labels, assumed, depths)
 
 
 def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Preprocessing:
