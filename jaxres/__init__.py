@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from jaxres.surgery.head import cut, replace_head
     from jaxres.surgery.stem import adapt_stem
     from jaxres.workflows.exporting import export
-    from jaxres.workflows.finetuning import finetune
+    from jaxres.workflows.finetuning import finetune, train
     from jaxres.workflows.models import create, from_module, load, read_tensors, save
     from jaxres.workflows.own_loop import make_step
-    from jaxres.workflows.scoring import evaluate, predict
+    from jaxres.workflows.predicting import predict
+    from jaxres.workflows.reports import report
+    from jaxres.workflows.scoring import evaluate
     from jaxres.workflows.variables import average, cast, diff, drop, graft, rename, restore, select
 
 _HOMES = {
@@ -30,10 +32,12 @@ _HOMES = {
     "surgery.head": ("cut", "replace_head"),
     "surgery.stem": ("adapt_stem",),
     "workflows.exporting": ("export",),
-    "workflows.finetuning": ("finetune",),
+    "workflows.finetuning": ("finetune", "train"),
     "workflows.models": ("create", "from_module", "load", "read_tensors", "save"),
     "workflows.own_loop": ("make_step",),
-    "workflows.scoring": ("evaluate", "predict"),
+    "workflows.predicting": ("predict",),
+    "workflows.reports": ("report",),
+    "workflows.scoring": ("evaluate",),
     "workflows.variables": ("average", "cast", "diff", "drop", "graft", "rename", "restore", "select"),
 }
 
@@ -63,9 +67,11 @@ __all__ = [
     "read_tensors",
     "rename",
     "replace_head",
+    "report",
     "restore",
     "save",
     "select",
+    "train",
 ]
 
 

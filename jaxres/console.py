@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 _quiet = contextvars.ContextVar("quiet", default=False)
+_recorded = contextvars.ContextVar[list[str] | None]("recorded", default=None)
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -21,6 +22,17 @@ def quiet(enabled: bool = True) -> Iterator[None]:
         _quiet.reset(token)
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """Collects the notices of the block, quiet or not."""
+    notices: list[str] = []
+    token = _recorded.set(notices)
+    try:
+        yield notices
+    finally:
+        _recorded.reset(token)
+
+
 def printable(text: str) -> str:
     """Escapes control characters, so that a class or file name cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
@@ -28,6 +40,8 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """Prints a notice."""
+    if (notices := _recorded.get()) is not None:
+        notices.append(printable(message))
     if not _quiet.get():
         print(printable(message), file=sys.stderr, flush=True)
 
@@ -40,7 +54,7 @@ def clock(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Shows progress through `total` images: a bar on a terminal, plain lines elsewhere.
 
     Yields:
@@ -56,7 +70,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         if count == first[1]:
             return note
         rate = (count - first[1]) / max(now - first[0], 1e-9)
-        return f"{note}  {rate:.1f} images/s  {clock((total - count) / rate)} left".strip()
+        left = f"{clock(max(total - count, 0) / rate)} left" if total else ""
+        return f"{note}  {rate:.1f} images/s  {left}".strip()
 
     if sys.stderr.isatty() and not _quiet.get():
         from rich import console
@@ -76,6 +91,6 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         due = time.monotonic() - printed >= _SECONDS_BETWEEN_LINES or (count == total and bool(note))
         if due and line:
             printed = time.monotonic()
-            say(f"{title} {count / total:4.0%}  {line}")
+            say(f"{title} {f'{count / total:4.0%}' if total else f'{count:,}'}  {line}")
 
     yield print_line

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ Location = str | os.PathLike[str]
 
 _DRIVERS = {"gs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "az": ("az", "adlfs")}
 _REMOTE_SCHEMES = tuple(f"{scheme}://" for scheme in _DRIVERS)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -47,10 +49,19 @@ def real(path: Path) -> str:
     return str(path) if is_remote(path) else os.path.realpath(path)
 
 
+def names(folder: Path) -> list[str]:
+    """The names of all of a folder's entries. Making a path of each would be most of the work."""
+    return [child.name for child in folder.iterdir()] if is_remote(folder) else os.listdir(folder)
+
+
+def tidy(names: list[str]) -> list[str]:
+    """Names in sorted order, without what operating systems and editors leave in a folder."""
+    return sorted(name for name in names if not name.startswith(".") and name.casefold() not in _CLUTTER)
+
+
 def children(folder: Path) -> list[Path]:
-    """The folder's entries in sorted order, without what operating systems and editors leave there."""
-    found = (p for p in folder.iterdir() if not p.name.startswith(".") and p.name.casefold() not in _CLUTTER)
-    return sorted(found, key=lambda path: path.name)
+    """The folder's tidied entries."""
+    return [folder / name for name in tidy(names(folder))]
 
 
 def remove(path: Path) -> None:
@@ -86,16 +97,18 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Reads such a file as UTF-8."""
-    try:
-        return read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise JaxresError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    """Reads such a file as UTF-8, UTF-16 or Windows-1252."""
+    import charset_normalizer
+
+    text = charset_normalizer.from_bytes(read_bytes(path), threshold=10, cp_isolation=_ENCODINGS).best()
+    if text is None:
+        raise JaxresError(f"{path} is not text. Save it as UTF-8.")
+    return str(text)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a file that holds one JSON object."""
-    return parse_json(read_text(path), path)
+    return parse_json(read_bytes(path), path)
 
 
 def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
@@ -116,6 +129,28 @@ def write_json(path: Path, value: Any) -> None:
         if not is_remote(path):
             file.flush()
             os.fsync(file.fileno())
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    """Refuses to write a file in place of a folder or, without `overwrite`, of another file."""
+    if path.is_dir() or (path.exists() and not overwrite):
+        fix = "" if path.is_dir() else ", or pass --overwrite (overwrite=True)"
+        raise JaxresError(f"{path} already exists. Choose another name{fix}.")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a local file to write, which becomes `path` only if the block ends without an error."""
+    remote = is_remote(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".jaxres-", dir=None if remote else path.parent) as folder:
+            whole = Path(folder) / path.name
+            yield whole
+            if remote:
+                whole.copy(path, overwrite=True)
+            else:
+                os.replace(whole, path)
 
 
 @contextlib.contextmanager

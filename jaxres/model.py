@@ -30,12 +30,14 @@ class Model:
         variables: `{"params": ..., "batch_stats": ...}`, as Flax takes them.
         preprocessing: how pixels become the network's input.
         classes: the name of each logit, if they are known.
+        multi_label: each logit stands alone, so its probability is a sigmoid and not a softmax.
     """
 
     network: Graph | nn.Module
     variables: dict[str, Any]
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
     classes: list[str] | None = None
+    multi_label: bool = False
 
     def __call__(self, batch: Any, precision: str = "float32") -> jax.Array:
         """The logits (a backbone's features) for a normalised NHWC batch, in inference mode."""

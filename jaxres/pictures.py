@@ -35,3 +35,11 @@ def _scaled(array: np.ndarray, white: int, raw: bool) -> np.ndarray:
     if not raw and array.shape[2] not in (1, 3):
         raise ValueError(f"it has {array.shape[2]} bands, which needs --in-channels {array.shape[2]}")
     return array.repeat(3, axis=2) if array.shape[2] == 1 and not raw else array
+
+
+def visible(array: np.ndarray) -> Image.Image:
+    """A network's input as an RGB picture: its first bands, and floats stretched from black to white."""
+    if array.dtype != np.uint8:
+        array = np.nan_to_num(array - array.min())
+        array = (array * (255 / max(array.max(), 1e-6))).astype(np.uint8)
+    return Image.fromarray(array[..., :3] if array.shape[2] >= 3 else array[..., 0]).convert("RGB")

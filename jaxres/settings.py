@@ -16,17 +16,17 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
-def _rules(value: Any) -> Any:
+def rules(value: Any) -> Any:
     """Accepts a mapping, or texts of the form `LEFT=RIGHT` or `LEFT -> RIGHT`."""
     if isinstance(value, Mapping):
         return value
-    rules = {}
+    found = {}
     for text in _listed(value):
         left, separator, right = str(text).rpartition("->" if "->" in str(text) else "=")
         if not separator:
             raise ValueError(f"'{text}' has no '='; write each rule as PATH=VALUE")
-        rules[left.strip()] = right.strip()
-    return rules
+        found[left.strip()] = right.strip()
+    return found
 
 
 def _text(value: Any) -> Any:
@@ -40,7 +40,7 @@ def _pair(value: Any) -> Any:
 
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Listed = BeforeValidator(_listed)
-Rules = BeforeValidator(_rules)
+Rules = BeforeValidator(rules)
 PathText = Annotated[str, BeforeValidator(_text)]
 Patterns = Annotated[tuple[str, ...], Listed]
 Renames = Annotated[dict[str, str], Rules]
@@ -134,6 +134,31 @@ class Hints(Settings):
         """The hints among keywords that may hold nothing else."""
         refuse_unknown(keywords, cls)
         return cls.of(keywords)
+
+
+class Layout(Settings):
+    """Where a list, a table or a TFDS set has its images and labels."""
+
+    root: PathText | None = option(
+        None, "DIR", "the folder that listed paths start from (default: the list's)"
+    )
+    data_dir: PathText | None = option(None, "DIR", "TFDS's folder (default: ~/tensorflow_datasets)")
+    path_column: str | None = option(None, "NAME", "the column or feature with the images")
+    label_column: str | None = option(None, "NAME", "the column or feature with the labels")
+    multi_label: bool | None = option(
+        None, "", "an image has any number of classes (default: as the data shows)"
+    )
+    skip_missing: bool = option(False, "", "leave out listed files that do not exist")
+
+
+class Predicting(Settings):
+    """What is found for each image, and where it goes."""
+
+    top_k: Count | None = option(None, "K", "also give the K most likely classes")
+    csv: PathText | None = option(None, "FILE", "write the predictions as CSV")
+    features: PathText | None = option(None, "FILE", "write a row of features for each image, as .npy")
+    layer: str | None = option(None, "PATH", "take the features here (default: what the head reads)")
+    overwrite: bool = option(False, "", "replace those files")
 
 
 class Inference(Settings):

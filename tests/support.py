@@ -12,7 +12,7 @@ from jaxres.cli.main import main
 from jaxres.surgery import trees
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
-QUICK = {"batch_size": 8, "max_steps": 6, "quiet": True}
+QUICK = {"batch_size": 8, "max_steps": 6, "quiet": True, "report": False}
 flat = trees.flatten
 
 

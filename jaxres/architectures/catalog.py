@@ -72,6 +72,15 @@ def build(name: str, num_classes: int, **options: Any) -> tuple[nn.Module, int]:
     return _checked(ResNet, own), size
 
 
+def knows(name: str) -> bool:
+    """Whether this is the name of an architecture."""
+    try:
+        build(name, 0)
+    except JaxresError:
+        return False
+    return True
+
+
 def _refuse_unknown(options: Iterable[str], name: str, *kinds: Any) -> None:
     known = [field for kind in kinds for field in _fields(kind)]
     for option in options:

@@ -52,6 +52,7 @@ def describe(model: Model) -> dict[str, Any]:
     fields = [name for name in GEOMETRY + NORMALIZATION if name != "mean_image"]
     return {
         "classes": None if model.classes is None else list(model.classes),
+        "multi_label": model.multi_label,
         "preprocessing": {name: getattr(model.preprocessing, name) for name in fields},
         "module": None if model.graph else type(model.network).__name__,
         "graph": model.graph.to_json() if model.graph else None,
@@ -97,6 +98,7 @@ def open_folder(folder: files.Path) -> Saved:
         read = functools.partial(arrays.read, folder / "variables", index)
         entries = {key: _entry(key, tensor, read) for key, tensor in index["tensors"].items()}
         bundle = Bundle(entries, settings.check(Preprocessing, fields), contents["classes"], read)
+        bundle = dataclasses.replace(bundle, multi_label=bool(contents.get("multi_label")))
         graph = contents["graph"] and Graph.from_json(contents["graph"])
         return Saved(graph, contents["module"], contents["structure"], bundle)
     except (KeyError, TypeError, AttributeError, ValueError) as error:

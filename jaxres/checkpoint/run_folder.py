@@ -13,7 +13,9 @@ from jaxres.errors import JaxresError
 from jaxres.model import Model
 
 MANIFEST = "run.json"
-NAMES = ("result.json", "best", "last", "checkpoints", "metrics.jsonl", MANIFEST)
+REVIEW, REPORT, EVENTS = "review.json", "report.html", "tensorboard"
+_RECORDS = ("metrics.jsonl", "steps.jsonl", REVIEW, REPORT, EVENTS)
+NAMES = ("result.json", "best", "last", "checkpoints", *_RECORDS, MANIFEST)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,7 @@ class RunFolder:
             except JaxresError:
                 self._remove_step(progress["step"])  # A full disk needs the space back.
                 raise
-            self._write_history(progress["history"])
+            self._write_records(progress)
             self.retain(keep, progress["step"])
 
     def retain(self, keep: int, up_to: int) -> None:
@@ -108,6 +110,12 @@ class RunFolder:
         """The step of the newest committed checkpoint, or 0."""
         return next((step for step, _ in self._committed()), 0)
 
+    def so_far(self) -> dict[str, Any]:
+        """The result, or else the newest checkpoint's record: `history` and `logs` are in both."""
+        if self.is_finished():
+            return dict(manifest.read(self.path / "result.json")["result"])
+        return next((progress for _, progress in self._committed()), {})
+
     def finish(self, best: Model, last: Model, result: Mapping[str, Any]) -> None:
         """Writes the final models, and then the result, which marks the run as finished."""
         with files.writing(self.path):
@@ -115,7 +123,7 @@ class RunFolder:
             for name, model in (("last", last), ("best", best)):
                 model_folder.remove(self.path / name)
                 model_folder.write(model, self.path / name)
-            self._write_history(result["history"])
+            self._write_records(result)
             manifest.write(self.path / "result.json", {"result": result})
 
     def result(self) -> dict[str, Any] | None:
@@ -149,8 +157,8 @@ class RunFolder:
         for name in ("best", "last"):
             model_folder.remove(self.path / name)
         self.retain(0, 0)
-        files.remove(self.path / "metrics.jsonl")
-        files.remove(self.path / MANIFEST)
+        for name in (*_RECORDS, MANIFEST):
+            files.remove(self.path / name)
 
     def _candidates(self, which: str) -> Iterator[files.Path]:
         with contextlib.suppress(DamagedError):
@@ -183,9 +191,12 @@ class RunFolder:
         files.remove(self._step(step) / "step.json")
         files.remove(self._step(step))
 
-    def _write_history(self, history: list[dict[str, Any]]) -> None:
+    def _write_records(self, records: Mapping[str, Any]) -> None:
         # Written whole: object stores cannot append, and a resumed run must not repeat lines.
-        (self.path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in history))
+        for name, key in (("metrics.jsonl", "history"), ("steps.jsonl", "logs")):
+            (self.path / name).write_text(
+                "".join(json.dumps(record) + "\n" for record in records.get(key, ()))
+            )
 
 
 def _with_best_chosen_anew(stored: Stored) -> Stored:

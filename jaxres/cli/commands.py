@@ -1,11 +1,16 @@
 """What each command does. Each returns its result twice: as data for `--json`, and as text."""
 
 import dataclasses
+import json
 import shlex
+import tempfile
+import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jaxres
 from jaxres import console
+from jaxres.cli import flags
 from jaxres.errors import JaxresError, some
 from jaxres.settings import Hints
 from jaxres.surgery import tables
@@ -14,7 +19,7 @@ from jaxres.workflows import inspection, options
 if TYPE_CHECKING:
     from jaxres.workflows.runs import Run
 
-Result = tuple[dict[str, Any], str]
+Result = tuple[dict[str, Any], str | Iterable[str]]
 _MOST_TENSORS_UNASKED = 20
 
 
@@ -25,13 +30,11 @@ def demo(out: str, **more: Any) -> Result:
 
 
 def finetune(**arguments: Any) -> Result:
-    in_file = options.read_config(arguments["config"]) if "config" in arguments else {}
-    for name, shown in (("data", "DATA"), ("out", "--out")):
-        if not arguments.get(name) and not in_file.get(name):
-            raise JaxresError(
-                f"{shown} is missing. The command is: jaxres finetune DATA [--from SOURCE] --out DIR"
-            )
-    return _of_run(jaxres.finetune(**arguments))
+    return _of_run(jaxres.finetune(**_complete("finetune", arguments)))
+
+
+def train(**arguments: Any) -> Result:
+    return _of_run(jaxres.train(**_complete("train", arguments)))
 
 
 def evaluate(source: str, data: str, **more: Any) -> Result:
@@ -40,9 +43,23 @@ def evaluate(source: str, data: str, **more: Any) -> Result:
 
 
 def predict(source: str, images: list[str], **more: Any) -> Result:
-    predictions = jaxres.predict(source, images, **more)
-    rows = [(found["image"], f"{found['probability']:6.1%}", found["label"]) for found in predictions]
-    return {"predictions": predictions}, tables.as_text(rows)
+    """The predictions wait in a file, so that memory stays bounded and an error leaves no half a result."""
+    from jaxres.workflows import predicting
+
+    spool, count, width = tempfile.TemporaryFile("w+"), 0, 0  # noqa: SIM115 - It lives until it is printed.
+    weakref.finalize(predictions := (json.loads(line) for line in spool), spool.close)
+    for found in predicting.predictions(source, images, more):
+        spool.write(json.dumps(found) + "\n")
+        count, width = count + 1, max(width, len(found["image"]))
+    spool.seek(0)
+    if written := [more[name] for name in ("csv", "features") if name in more]:
+        return {"predictions": predictions}, f"Wrote {count:,} rows to {' and '.join(written)}."
+    return {"predictions": predictions}, (_prediction(found, width) for found in predictions)
+
+
+def report(run: str, **more: Any) -> Result:
+    page = jaxres.report(run, **more)
+    return {"out": page}, f"Wrote {page}."
 
 
 def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
@@ -86,6 +103,21 @@ def convert(source: str, out: str, overwrite: bool = False, **hints: Any) -> Res
     model = jaxres.load(source, **hints)
     jaxres.export(model, out, overwrite=overwrite)
     return {"out": out, "params": model.params, "macs": model.macs}, f"Saved {model} in {out}."
+
+
+def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    in_file = options.read_config(arguments["config"]) if "config" in arguments else {}
+    for name, shown in (("data", "DATA"), ("out", "--out")):
+        if not arguments.get(name) and not in_file.get(name):
+            raise JaxresError(f"{shown} is missing. The command is: {flags.USAGES[command]}")
+    return arguments
+
+
+def _prediction(found: dict[str, Any], width: int) -> str:
+    shown = found.get("top") or found.get("labels") or [found]
+    return "  ".join(
+        [found["image"].ljust(width), *(f"{one['probability']:6.1%}  {one['label']}" for one in shown)]
+    )
 
 
 def _of_run(run: "Run") -> Result:

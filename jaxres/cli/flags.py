@@ -9,6 +9,11 @@ from typing import Any, NoReturn
 from jaxres import settings
 from jaxres.errors import JaxresError, suggestion
 
+USAGES = {
+    "finetune": "jaxres finetune DATA [--from SOURCE] --out DIR",
+    "train": "jaxres train DATA --model NAME --out DIR",
+}
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one paragraph, with the nearest flag."""
@@ -30,8 +35,8 @@ class Parser(argparse.ArgumentParser):
 def add(
     parser: argparse.ArgumentParser, group: type[settings.Settings], leave_out: Collection[str] = ()
 ) -> None:
-    """Adds a flag for each field, under the first line of the group's docstring."""
-    section = parser.add_argument_group((group.__doc__ or "").split(".")[0])
+    """Adds a flag for each field, under the group's docstring."""
+    section = parser.add_argument_group((group.__doc__ or "").removesuffix("."))
     for name, field in group.model_fields.items():
         if name in leave_out:
             continue

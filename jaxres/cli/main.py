@@ -13,12 +13,12 @@ from typing import Any
 from jaxres import console
 from jaxres.cli import flags
 from jaxres.errors import HostLostError, JaxresError, suggestion
-from jaxres.settings import Hints, Inference
+from jaxres.settings import Hints, Inference, Layout, Predicting
 from jaxres.training import config
 from jaxres.version import __version__
 
 _SOURCE = "a hub id, a checkpoint file or folder, or a run folder"
-_DATA = "class/image folders, or a folder with train and val"
+_DATA = "class/image folders, a folder with train and val, a list file, a CSV, or tfds:NAME[:SPLIT]"
 _PATHS = """
 A PATH looks like stem/conv/kernel, stage3/block0 or head, and selects all below it. * matches within a
 segment, ** across segments, and re: starts a regular expression. `jaxres inspect SOURCE` lists the parts.
@@ -29,6 +29,10 @@ _COMMANDS = {
         "give a model a new head and train it; the same command again resumes",
         "flowers/ --from timm/resnet18.a1_in1k --out runs/flowers",
     ),
+    "train": (
+        "train a network from scratch, with the same options",
+        "train.txt --val val.txt --model resnet18 --out runs/r18",
+    ),
     "evaluate": ("score a model on labelled images", "runs/flowers flowers/val"),
     "predict": ("name the class of each image", "runs/flowers rose.jpg more-photos/"),
     "inspect": ("show what a checkpoint holds", "timm/resnet50.a1_in1k"),
@@ -37,6 +41,7 @@ _COMMANDS = {
         "save any checkpoint as a jaxres folder, safetensors or ONNX",
         "microsoft/resnet-50 models/resnet50",
     ),
+    "report": ("write a run's HTML page again, or that of a run in progress", "runs/flowers"),
 }
 
 
@@ -50,7 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         _silence_orbax()
         with console.quiet(quiet), _stdout_to_stderr():
             result, text = getattr(commands, name)(**arguments)
-        print(json.dumps(_finite(result)) if as_json else console.printable(text), flush=True)
+        sys.stdout.writelines(
+            _json(result) if as_json else map(_line, [text] if isinstance(text, str) else text)
+        )
+        sys.stdout.flush()
     except JaxresError as error:
         print(console.printable(f"jaxres: {error}"), file=sys.stderr, flush=True)
         if isinstance(error, HostLostError):
@@ -87,15 +95,21 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     summary, example = _COMMANDS[name]
     description = f"{summary[0].upper()}{summary[1:]}.\n\n  jaxres {name} {example}"
     parser = flags.Parser(
-        prog=f"jaxres {name}", description=description, epilog=_PATHS * (name == "finetune")
+        prog=f"jaxres {name}", description=description, epilog=_PATHS * (name in ("finetune", "train"))
     )
     add = parser.add_argument
     if name == "demo":
         add("--out", metavar="DIR", default="runs/demo", help="the run's folder (default: runs/demo)")
-    elif name == "finetune":
-        parser.usage = "jaxres finetune DATA [--from SOURCE] --out DIR [options]"
+    elif name == "report":
+        add("run", metavar="RUN", help="the run's folder")
+        add("--out", metavar="FILE", help="where to write the page (default: RUN/report.html)")
+        add("--data", metavar="DATA", help="score the best model on this, in place of the validation set")
+        flags.add(parser, Layout)
+    elif name in ("finetune", "train"):
+        parser.usage = f"{flags.USAGES[name]} [options]"
         add("data", metavar="DATA", nargs="?", default=None, help=_DATA)
-        add("--from", dest="source", metavar="SOURCE", help=f"{_SOURCE} (default: {config.DEFAULT_SOURCE})")
+        shown = f"{_SOURCE} (default: {config.DEFAULT_SOURCE})" if name == "finetune" else argparse.SUPPRESS
+        add("--from", dest="source", metavar="SOURCE", help=shown)
         add("--out", metavar="DIR", help="the run's folder")
         add("--config", metavar="FILE", help="YAML or JSON with any of these options; flags win")
         for group in config.GROUPS:
@@ -104,19 +118,21 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         add("source", metavar="SOURCE", help=_SOURCE)
     if name == "evaluate":
         add("data", metavar="DATA", help=_DATA)
+        flags.add(parser, Layout)
     elif name == "predict":
         add("images", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched to any depth")
+        flags.add(parser, Predicting)
     elif name == "inspect":
         add("--tensors", action="store_true", help="list every tensor")
     elif name == "diff":
         add("other", metavar="SOURCE", help="the checkpoint to compare it with")
     elif name == "convert":
         add("out", metavar="OUT", help="a new folder, a .safetensors file or an .onnx file")
-    if name in ("demo", "convert"):
+    if name in ("demo", "convert", "report"):
         add("--overwrite", action="store_true", help="replace the file, or what jaxres wrote in the folder")
     if name in ("evaluate", "predict"):
         flags.add(parser, Inference)
-    if name != "demo":
+    if name not in ("demo", "report"):
         flags.add(parser, Hints)
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--quiet", action="store_true", help="print no progress or notices")
@@ -140,6 +156,23 @@ def _silence_orbax() -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     hook = sys.unraisablehook
     sys.unraisablehook = lambda event: None if "Event loop is closed" in str(event.exc_value) else hook(event)
+
+
+def _line(text: str) -> str:
+    return console.printable(text) + "\n"
+
+
+def _json(result: dict[str, Any]) -> Iterator[str]:
+    """The result in pieces. A value that is an iterator is a list too long to hold in memory."""
+    for place, (key, value) in enumerate(result.items()):
+        yield f"{', ' if place else '{'}{json.dumps(key)}: "
+        if isinstance(value, Iterator):
+            yield "["
+            yield from (", " * bool(index) + json.dumps(_finite(item)) for index, item in enumerate(value))
+            yield "]"
+        else:
+            yield json.dumps(_finite(value))
+    yield "}\n"
 
 
 def _finite(value: Any) -> Any:

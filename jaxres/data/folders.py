@@ -1,7 +1,6 @@
 """Data as `class/image` folders, alone or under `train` and `val`."""
 
 import dataclasses
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from jaxres.data.examples import Examples
 from jaxres.errors import JaxresError, brief, some, suggestion
 from jaxres.surgery import classes as class_names
 
-_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _LAYOUT = "Put each class's images in a folder of its own, such as photos/cats/1.jpg and photos/dogs/2.jpg."
 
 
@@ -28,23 +27,21 @@ class Listing:
 
 
 def existing(location: files.Location) -> files.Path:
-    """The data folder that a user named."""
-    if not isinstance(location, str | os.PathLike):
-        raise JaxresError(f"Data is the path of a folder, not a {type(location).__name__}. {_LAYOUT}")
+    """The folder or the list that a user named."""
     path = files.locate(location)
-    if path.is_dir():
-        return path
-    if path.exists():
+    if images.is_named(path.name) and path.exists() and not path.is_dir():
         raise JaxresError(f"{path} is a file, not a folder of images. {_LAYOUT}")
+    if path.exists():
+        return path
     beside = [str(child) for child in files.children(path.parent)] if path.parent.is_dir() else []
-    raise JaxresError(f"The folder {path} does not exist.{suggestion(str(path), beside)} Check the path.")
+    raise JaxresError(f"{path} does not exist.{suggestion(str(path), beside)} Check the path.")
 
 
 def splits(root: files.Path) -> dict[str, files.Path]:
     """The folder's "train", "val" and "test" parts. It has none if its folders are classes."""
-    children, found = _children(root), {}
-    for split, spellings in _SPLITS.items():
-        named = [child for child in children if child.name.casefold() in spellings and child.is_dir()]
+    names, found = _names(root), {}
+    for split, spellings in SPLITS.items():
+        named = [root / name for name in names if name.casefold() in spellings and (root / name).is_dir()]
         if len(named) > 1:
             raise JaxresError(
                 f"{root} has both {named[0].name} and {named[1].name}. Rename one, or name the folders "
@@ -58,7 +55,7 @@ def splits(root: files.Path) -> dict[str, files.Path]:
 
 def beside(root: files.Path, parts: dict[str, files.Path]) -> list[str]:
     """The names of the folders that are none of these splits."""
-    return [child.name for child in _children(root) if child.is_dir() and child not in parts.values()]
+    return [name for name in _names(root) if (root / name).is_dir() and root / name not in parts.values()]
 
 
 def read(folder: files.Path) -> Examples:
@@ -89,22 +86,21 @@ def read(folder: files.Path) -> Examples:
 def listing(folder: files.Path) -> Listing:
     """Everything under a folder, in sorted order, without clutter."""
     found = Listing()
-    pending: list[tuple[str, Iterator[files.Path], str]] = [("", iter(_children(folder)), files.real(folder))]
+    pending: list[tuple[str, Iterator[str], str]] = [("", iter(_names(folder)), files.real(folder))]
     while pending:
-        prefix, children, _ = pending[-1]
-        child = next(children, None)
-        if child is None:
+        prefix, names, _ = pending[-1]
+        name = next(names, None)
+        if name is None:
             pending.pop()
         # Below the top, a name settles it: a million calls to the file system would take minutes.
-        elif _is_image(child) and (prefix or not child.is_dir()):
-            found.images.append(prefix + child.name)
-        elif not child.is_dir():
-            found.others.append(prefix + child.name)
-        elif (real := files.real(child)) not in [
-            above for _, _, above in pending
-        ]:  # A link may lead back up.
-            found.folders.append(prefix + child.name)
-            pending.append((f"{prefix}{child.name}/", iter(_children(child)), real))
+        elif images.is_named(name) and (prefix or not (folder / name).is_dir()):
+            found.images.append(prefix + name)
+        elif not (child := folder / (prefix + name)).is_dir():
+            found.others.append(prefix + name)
+        # A link may lead back up.
+        elif (real := files.real(child)) not in [above for _, _, above in pending]:
+            found.folders.append(prefix + name)
+            pending.append((f"{prefix}{name}/", iter(_names(child)), real))
     return found
 
 
@@ -113,7 +109,7 @@ def _refuse_splits_as_classes(folder: files.Path, found: Listing) -> None:
 
     def kinds(name: str) -> set[str]:
         words = re.findall("[a-z]+", name.casefold())
-        return {split for split, spellings in _SPLITS.items() if set(words).intersection(spellings)}
+        return {split for split, spellings in SPLITS.items() if set(words).intersection(spellings)}
 
     def are_splits(names: list[str]) -> bool:
         met = set().union(*map(kinds, names))
@@ -135,9 +131,9 @@ def _refuse_splits_as_classes(folder: files.Path, found: Listing) -> None:
         )
 
 
-def _children(folder: files.Path) -> list[files.Path]:
+def _names(folder: files.Path) -> list[str]:
     try:
-        return files.children(folder)
+        return files.tidy(files.names(folder))
     except OSError as error:
         raise JaxresError(
             f"Cannot list {folder}: {error.strerror or brief(error)}. Check its permissions."
@@ -146,11 +142,7 @@ def _children(folder: files.Path) -> list[files.Path]:
 
 def _holds_classes(folder: files.Path) -> bool:
     """Whether it has more in its folders than beside them."""
-    children = _children(folder)
-    loose = sum(map(_is_image, children))
-    inner = (child for child in children if not _is_image(child) and child.is_dir())
-    return any(len(_children(child)) > loose for child in inner)
-
-
-def _is_image(path: files.Path) -> bool:
-    return path.name.lower().endswith(images.SUFFIXES)
+    names = _names(folder)
+    loose = sum(map(images.is_named, names))
+    inner = (folder / name for name in names if not images.is_named(name))
+    return any(len(_names(child)) > loose for child in inner if child.is_dir())

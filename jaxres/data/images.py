@@ -9,6 +9,8 @@ from PIL import Image, UnidentifiedImageError
 from jaxres import files, pictures
 from jaxres.errors import JaxresError, brief
 
+Stored = bytes | np.ndarray | Image.Image
+"""An image as a data set keeps it."""
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".npy"),
@@ -24,6 +26,11 @@ class BadImageError(JaxresError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"Cannot read the image {name}: {reason}. Check the path, or replace the file.")
         self.reason = reason
+
+
+def is_named(name: str) -> bool:
+    """Whether a file's name says that it is an image."""
+    return name.lower().endswith(SUFFIXES)
 
 
 def read_image(path: files.Location, raw: bool = False) -> np.ndarray:
@@ -49,11 +56,15 @@ def read_bytes(path: files.Path) -> bytes:
         raise JaxresError(f"Reading {path} failed ({brief(error)}). Run the same command again.") from error
 
 
-def decode(data: bytes, name: str, raw: bool = False, short_side: int | None = None) -> np.ndarray:
+def decode(data: Stored, name: str, raw: bool = False, short_side: int | None = None) -> np.ndarray:
     """As `read_image`. A JPEG may come out reduced, which is faster, but never below `short_side`."""
-    if not data:
+    if isinstance(data, bytes) and not data:
         raise BadImageError(name, "the file is empty")
     try:
+        if isinstance(data, np.ndarray):
+            return pictures.from_array(data, raw)
+        if isinstance(data, Image.Image):
+            return pictures.from_picture(data, raw)
         if data.startswith(b"\x93NUMPY"):
             return pictures.from_array(np.load(io.BytesIO(data), allow_pickle=False), raw)
         Image.init()

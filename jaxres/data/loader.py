@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxres.data.augment import Augmentation
 from jaxres.data.examples import Examples
+from jaxres.data.mixing import Mixing
 from jaxres.data.reader import Reader
 from jaxres.errors import JaxresError
 
@@ -59,15 +60,26 @@ def training_batches(
     batches: range,
     seed: int,
     share: Share,
+    mixing: Mixing | None = None,
+    balance: bool = False,
 ) -> Generator[Batch]:
     """This host's part of the given batches of an endless stream, in which each epoch is shuffled anew.
 
     No batch is short: one may span two epochs. The next image stands in for one that is broken.
+    With `balance`, an epoch has as many images as the set, but equally many of each class.
     """
+    weights = _balancing_weights(examples) if balance else None
 
     @functools.lru_cache(maxsize=4)
     def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([seed, 0, epoch]).permutation(len(examples))
+        rng = np.random.default_rng([seed, 0, epoch])
+        shuffled = rng.permutation(len(examples))
+        if weights is None:
+            return shuffled
+        # Evenly spaced draws repeat no image more often than its class needs.
+        ends = np.cumsum(weights[shuffled])
+        draws = (np.arange(len(examples)) + rng.random()) * (ends[-1] / len(examples))
+        return rng.permutation(shuffled[np.searchsorted(ends[:-1], draws, "right")])
 
     def example(item: int) -> dict[str, Any]:
         position = share.place(item, batch_size)
@@ -80,7 +92,17 @@ def training_batches(
                 return {"image": pixels, "label": examples.labels[index]}
         raise JaxresError(f"The images of {examples.origin} can no longer be read. Check that it is mounted.")
 
-    return _batched(example, batches, batch_size, reader, share)
+    with contextlib.closing(_batched(example, batches, batch_size, reader, share)) as stream:
+        for number, batch in zip(batches, stream, strict=True):
+            start = share.place(number * (batch_size // share.hosts), batch_size)
+            yield mixing(batch, seed, start) if mixing else batch
+
+
+def _balancing_weights(examples: Examples) -> np.ndarray:
+    """One over the size of each image's rarest class. Images without any class are a class too."""
+    labels = examples.labels.reshape(len(examples), -1)
+    rarity = np.where(labels < 0, 0, 1 / np.maximum(examples.counts(), 1)[labels]).max(1)
+    return np.where(rarity > 0, rarity, 1 / max((rarity == 0).sum(), 1))
 
 
 def evaluation_batches(examples: Examples, reader: Reader, batch_size: int, share: Share) -> Generator[Batch]:
@@ -91,7 +113,7 @@ def evaluation_batches(examples: Examples, reader: Reader, batch_size: int, shar
         index = share.place(item, batch_size)
         pixels = reader(examples.names[index]) if index < len(examples) else None
         if pixels is None:
-            return {"image": blank, "label": np.int32(0), "weight": np.float32(0)}
+            return {"image": blank, "label": np.zeros_like(examples.labels[0]), "weight": np.float32(0)}
         return {"image": pixels, "label": examples.labels[index], "weight": np.float32(1)}
 
     return _batched(example, range(-(-len(examples) // batch_size)), batch_size, reader, share)

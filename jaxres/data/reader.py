@@ -37,7 +37,7 @@ class Reader:
 
     def __init__(
         self,
-        fetch: Callable[[str], bytes],
+        fetch: Callable[[str], images.Stored],
         preprocessing: Preprocessing,
         short_side: int | None = None,
         budget: Budget | None = None,
@@ -66,7 +66,11 @@ class Reader:
             raise JaxresError(f"{name}: {error}") from error
         if name not in self._cache and self._budget.take(pixels.nbytes):
             self._cache[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
-        return pixels, zlib.crc32(data), min(decoded.shape[:2])
+        return (
+            pixels,
+            zlib.crc32(data if isinstance(data, bytes) else decoded.tobytes()),
+            min(decoded.shape[:2]),
+        )
 
     def report(self) -> None:
         """Names the images that were found broken since the last call."""

@@ -43,8 +43,8 @@ def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
     return stated.replace(**changes)
 
 
-def classes(hint: Any, count: int) -> list[str]:
-    """The names that `--classes` gives for a head of `count` classes: a list, or a file of lines."""
+def classes(hint: Any, count: int | None = None) -> list[str]:
+    """The names that `--classes` gives, for a head of `count` classes: a list, or a file of lines."""
     if isinstance(hint, str | os.PathLike):
         lines = files.read_text(files.locate(hint)).splitlines()
         names, where = [line.strip() for line in lines if line.strip()], str(hint)
@@ -54,7 +54,7 @@ def classes(hint: Any, count: int) -> list[str]:
         raise JaxresError(
             f"--classes takes a file or a list of names, not {hint!r}. The head sets their number."
         )
-    if len(names) != count:
+    if count not in (None, len(names)):
         raise JaxresError(
             f"{where} has {len(names)} names, but the model's head has {count} classes. "
             "Give one name for each, one on a line, with no title."

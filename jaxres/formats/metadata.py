@@ -11,15 +11,18 @@ from jaxres import settings
 from jaxres.checkpoint import model_folder
 from jaxres.errors import JaxresError, brief
 from jaxres.formats.dialects.dialect import Conventions
-from jaxres.formats.graphs.safetensors import VERSION
 from jaxres.model import Model
 from jaxres.preprocessing import Preprocessing
 
+VERSION = 1
+
 
 def describe(model: Model) -> dict[str, str]:
-    """`classes`, `preprocessing`, `mean_image` if there is one, and `jaxres_version`, each as JSON."""
+    """`classes`, `multi_label`, `preprocessing`, `mean_image` if there is one, and `jaxres_version`, each as JSON."""
     described = model_folder.describe(model)
-    stated = {key: described[key] for key in ("classes", "preprocessing")} | {"jaxres_version": VERSION}
+    stated = {key: described[key] for key in ("classes", "multi_label", "preprocessing")} | {
+        "jaxres_version": VERSION
+    }
     if model.preprocessing.mean_image is not None:
         image = np.asarray(model.preprocessing.mean_image, "<f4")
         stated["mean_image"] = {"shape": image.shape, "float32": base64.b64encode(image.tobytes()).decode()}
@@ -42,6 +45,7 @@ def conventions(metadata: Mapping[str, str]) -> Conventions | None:
             values = np.frombuffer(base64.b64decode(image["float32"]), "<f4")
             fields["mean_image"] = values.reshape(image["shape"])
         classes = settings.check(list[str] | None, stated("classes"), "classes")
-        return Conventions({}, settings.check(Preprocessing, fields), classes, imagenet=False)
+        preprocessing, several = settings.check(Preprocessing, fields), bool(stated("multi_label"))
+        return Conventions({}, preprocessing, classes, imagenet=False, multi_label=several)
     except (LookupError, RecursionError, TypeError, ValueError) as error:
         raise JaxresError(f"its metadata is not as jaxres writes it ({brief(error)})") from error

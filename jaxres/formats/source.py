@@ -66,9 +66,8 @@ class Source:
         network = self.graph or (module if self.structure else None)
         if network is None or self.bundle.preprocessing is None:
             raise JaxresError(self.problem)
-        return Model(
-            network, jax.device_put(self.variables()), self.bundle.preprocessing, self.bundle.classes
-        )
+        variables, bundle = jax.device_put(self.variables()), self.bundle
+        return Model(network, variables, self.bundle.preprocessing, bundle.classes, bundle.multi_label)
 
     def variables(self) -> Any:
         """Reads the tensors as a tree. Another tool's network comes in float32."""
@@ -152,7 +151,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
         for hint, text in assumed.items()
         if getattr(hints, hint, None) is None
     )
-    bundle = Bundle(network.tensors, preprocessing, classes)
+    bundle = Bundle(network.tensors, preprocessing, classes, multi_label=conventions.multi_label)
     return Source(
         file.format,
         Bundle(file.entries),

@@ -22,7 +22,9 @@ def as_text(rows: Rows) -> str:
 def scores(metrics: Mapping[str, Any]) -> str:
     """Evaluation metrics in one line."""
     skipped = f"; {metrics['skipped']:,} unreadable images skipped" if metrics.get("skipped") else ""
-    shares = ", ".join(f"{name} {metrics[name]:.2%}" for name in ("top1", "top5"))
+    shares = ", ".join(
+        f"{name} {metrics[name]:.2%}" for name in ("map", "f1", "top1", "top5") if name in metrics
+    )
     return f"{shares}, loss {metrics['loss']:.4f} on {metrics['count']:,} images{skipped}"
 
 

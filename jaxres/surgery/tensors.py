@@ -58,6 +58,7 @@ class Bundle:
     classes: list[str] | None = None
     read_many: Callable[[list[str]], dict[str, Any]] | None = None
     graph: Graph | None = None
+    multi_label: bool = False
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":

@@ -1,12 +1,15 @@
 """The options of a run. Each is a Python keyword, a flag and a key of the config file."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from jaxres.settings import (
     Count,
+    Layout,
+    Listed,
+    LowerCase,
     NotNegative,
     PathText,
     Patterns,
@@ -17,19 +20,22 @@ from jaxres.settings import (
     Settings,
     Size,
     option,
+    rules,
 )
 
 Multipliers = Annotated[dict[str, NotNegative], Rules]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 DEFAULT_SOURCE = "timm/resnet50.a1_in1k"
-PYTHON_ONLY = ("optimizer", "loss")
+PYTHON_ONLY = ("loss", "callback")
 
 
 class Start(Settings):
     """The network to train, and how the source's weights get into it."""
 
-    model: str | None = option(None, "NAME", "restore the source into this architecture, such as resnet50")
+    model: str | None = option(
+        None, "NAME", "the architecture, such as resnet50; finetune restores the source into it"
+    )
     skip: Patterns = option((), "PATH", "start these from random weights")
     rename: Renames = option({}, "OLD=NEW", "map the source's paths to the target's")
     strict: bool = option(True, "", "refuse a gap that no rule explains; without, take whatever matches")
@@ -39,29 +45,88 @@ class Start(Settings):
 class Validation(Settings):
     """The images that the best model is chosen on."""
 
-    val: PathText | None = option(None, "DATA", "validation data (default: DATA's own, or a part held out)")
+    val: Any = option(None, "DATA", "validation data (default: DATA's own, or a part held out)")
+    val_root: PathText | None = option(None, "DIR", "--root for the list that --val names")
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = option(
         None, "FRACTION", "share of each class to hold out (default: 0.2, up to 5,000 images)"
     )
 
 
 class Recipe(Settings):
-    """The schedule and the augmentation."""
+    """The length, the optimiser and its schedule. Defaults are finetune's; train's."""
 
-    epochs: Positive | None = option(None, "N", "passes over the data (default: 5, more for a small set)")
+    epochs: Positive | None = option(None, "N", "passes over the data (default: 5, more for a small set; 90)")
     max_steps: Count | None = option(None, "N", "updates to make; with --epochs, whichever is fewer")
-    batch_size: Count | None = option(None, "N", "images in one pass, over all devices (default: 32)")
-    lr: NotNegative | None = option(None, "RATE", "AdamW's peak rate (default: in proportion to the weights)")
-    warmup: Fraction = option(0.2, "FRACTION", "share of the steps in which the rate rises; a cosine follows")
-    weight_decay: NotNegative = option(0.01, "RATE", "decoupled weight decay")
+    batch_size: Count | None = option(None, "N", "images in one pass, over all devices (default: 32; 128)")
+    optimizer: Annotated[Any, LowerCase] = option(
+        None, "NAME", "sgd, adamw or another of optax's (default: adamw; sgd)"
+    )
+    lr: NotNegative | None = option(
+        None, "RATE", "the peak rate (default: by the optimiser, the weights and the batch)"
+    )
+    momentum: Fraction = option(0.9, "X", "SGD's momentum, or Adam's first beta")
+    nesterov: bool = option(False, "", "use Nesterov's momentum")
+    schedule: Annotated[Literal["cosine", "step", "poly", "constant"], LowerCase] | None = option(
+        None, "NAME", "cosine, step, poly or constant (default: step with --milestones, else cosine)"
+    )
+    milestones: Annotated[tuple[Positive, ...], Listed] = option((), "EPOCH", "where a step schedule falls")
+    lr_decay: Share = option(0.1, "X", "the factor at each milestone")
+    power: Positive = option(0.9, "X", "of a poly schedule")
+    warmup: Fraction | None = option(
+        None, "FRACTION", "share of the steps in which the rate rises (default: 0.2; 0.05)"
+    )
+    warmup_epochs: NotNegative | None = option(None, "N", "the same in epochs")
+    weight_decay: NotNegative | None = option(None, "RATE", "(default: 0.01 if decoupled, 1e-4 as L2)")
+    decay: Annotated[Literal["l2", "decoupled"], LowerCase] | None = option(
+        None, "l2|decoupled", "add it to the gradient, or to the update (default: l2 for sgd, adam and lars)"
+    )
     decay_scale: Multipliers = option({}, "PATH=X", "multiply it by path (default: 1 for kernels, else 0)")
-    label_smoothing: Fraction = option(0.1, "FRACTION", "share of each label spread over all classes")
-    train_size: Size | None = option(None, "PX", "size of training crops (default: --size, or 176 for 224)")
+    unfreeze: Multipliers = option({}, "PATH=EPOCH", "keep these frozen only for that many epochs")
+    validate_every: Count | None = option(
+        None, "STEPS", "(default: each epoch; in finetune at most 10 times)"
+    )
+    val_batches: Count | None = option(
+        None, "N", "validate on this many batches; the final score is of the whole set"
+    )
+    patience: Count | None = option(None, "N", "stop after this many validations without a better model")
+
+
+class Augmenting(Settings):
+    """Random changes to the training images."""
+
+    train_size: Size | None = option(
+        None, "PX", "size of training crops (default: --size; in finetune 176 for 224)"
+    )
     min_area: Share | None = option(None, "FRACTION", "least share of an image in a random crop; 1 for none")
     flip: bool = option(True, "", "mirror half of the training images")
-    unfreeze: Multipliers = option({}, "PATH=EPOCH", "keep these frozen only for that many epochs")
-    validate_every: Count | None = option(None, "STEPS", "(default: each epoch, but at most 10 times a run)")
-    optimizer: Any = option(None, "", "an optax optimiser, in place of AdamW and its schedule")
+    pad: Annotated[int, Field(ge=0, le=1024)] | None = option(None, "PX", "pad and crop again, as for CIFAR")
+    jitter: Fraction = option(0.0, "X", "vary brightness, contrast and saturation by this much, such as 0.4")
+    lighting: Annotated[float, Field(ge=0, le=10)] = option(0.0, "STD", "PCA lighting, such as 0.1")
+    randaugment: Annotated[float, Field(ge=0, le=30)] = option(
+        0.0, "M", "RandAugment's magnitude up to 30, such as 9"
+    )
+    erase: Annotated[float, Field(ge=0, le=1)] = option(
+        0.0, "FRACTION", "share of images with a patch erased"
+    )
+    mixup: NotNegative = option(0.0, "ALPHA", "blend pairs of images, such as 0.2")
+    cutmix: NotNegative = option(0.0, "ALPHA", "swap a patch between pairs of images, such as 1")
+
+
+def _weights(value: Any) -> Any:
+    return "balanced" if str(value).lower() in ("balanced", "['balanced']") else rules(value)
+
+
+class Objective(Settings):
+    """The loss, and skewed data."""
+
+    label_smoothing: Fraction = option(0.1, "FRACTION", "share of each label spread over all classes")
+    class_weights: (
+        Annotated[Literal["balanced"] | dict[str, NotNegative], BeforeValidator(_weights)] | None
+    ) = option(None, "CLASS=X", "multiply the loss by class; or `balanced`")
+    balance: bool = option(False, "", "draw every class equally often")
+    teacher: Any = option(None, "SOURCE", "distil from this model, which must have the data's classes")
+    distill: Share = option(0.5, "FRACTION", "the teacher's share of the loss")
+    temperature: Positive = option(2.0, "T", "softens the teacher's and the student's logits")
 
 
 class Update(Settings):
@@ -103,6 +168,25 @@ class Running(Settings):
     cache_gb: NotNegative | None = option(
         None, "GB", "memory for decoded images (default: a quarter of what is free, up to 8)"
     )
+    gpu_fraction: Share | None = option(
+        None, "FRACTION", "share of each GPU's memory that JAX takes (its default: 0.75)"
+    )
+
+
+class Watching(Settings):
+    """What is shown and recorded. A run may resume with others."""
+
+    log_every: Count | None = option(
+        None, "STEPS", "print and log this often (default: only log, at most every 100)"
+    )
+    tensorboard: bool = option(True, "", "write logs into OUT/tensorboard")
+    report: bool = option(True, "", "end with OUT/report.html")
+    profile: Annotated[tuple[Count, ...], Listed, Field(max_length=2)] = option(
+        (), "STEP", "trace this step, or from the first to the second, into OUT/tensorboard"
+    )
+    callback: Callable[..., Any] | None = option(
+        None, "", "is called with each log and each validation, as a dict"
+    )
 
 
 class Cluster(Settings):
@@ -116,4 +200,16 @@ class Cluster(Settings):
     )
 
 
-GROUPS = (Start, Validation, Recipe, Update, Computation, Running, Cluster)
+GROUPS = (
+    Start,
+    Layout,
+    Validation,
+    Recipe,
+    Augmenting,
+    Objective,
+    Update,
+    Computation,
+    Running,
+    Watching,
+    Cluster,
+)

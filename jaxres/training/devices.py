@@ -4,6 +4,7 @@ Everything that enters or leaves a mapped function has a leading axis over this 
 """
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -76,9 +77,20 @@ def mean(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf / jax.lax.axis_size(AXIS), total(tree))
 
 
+def joined(tree: Any) -> Any:
+    """Inside a mapped function: every device's rows, in the order of the global batch."""
+    return jax.lax.all_gather(tree, AXIS, tiled=True) if jax.lax.axis_size(AXIS) > 1 else tree
+
+
 def index() -> jax.Array:
     """Inside a mapped function: this device's number."""
     return jax.lax.axis_index(AXIS)
+
+
+def limit_gpu_memory(fraction: float) -> None:
+    """Sets the share of each GPU's memory that JAX takes. JAX reads it once, before its first computation."""
+    os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
 
 
 def keep_freed_memory() -> None:

@@ -2,16 +2,16 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxres import console
-from jaxres.data import loader
-from jaxres.data.examples import Examples
-from jaxres.data.reader import Reader
+from jaxres.data.passes import Pass
 from jaxres.errors import JaxresError
 from jaxres.layers import precision as precisions
 from jaxres.model import Model, infer
@@ -21,43 +21,53 @@ from jaxres.training.tasks import Task
 _BATCHES_IN_FLIGHT = 2
 
 
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """The task's metrics, and its rows for the images that were scored, with their `index` in the pass."""
+
+    metrics: dict[str, Any]
+    rows: dict[str, np.ndarray]
+
+
 class Evaluation:
     """One set, and the compiled program that scores a network's variables on it."""
 
     def __init__(
-        self,
-        model: Model,
-        task: Task,
-        examples: Examples,
-        reader: Reader,
-        share: loader.Share,
-        batch_size: int,
-        precision: str = "float32",
+        self, model: Model, task: Task, data: Pass, batch_size: int, precision: str = "float32"
     ) -> None:
-        self.task, self.examples, self.reader, self.share = task, examples, reader, share
-        self.batch_size = -(-min(batch_size, len(examples)) // jax.device_count()) * jax.device_count()
+        self.task, self.data = task, data
+        self.batch_size = (
+            -(-min(batch_size, data.count or batch_size) // jax.device_count()) * jax.device_count()
+        )
         precision = precisions.resolve(precision)
 
         def score(variables: dict[str, Any], batch: dict[str, jax.Array]) -> Any:
             batch = jax.tree.map(lambda x: x[0], batch)
-            outputs = infer(
-                model.network, variables, model.preprocessing.normalize(batch["image"]), None, precision
-            )
-            return devices.total(task.score(outputs, batch))
+            images = batch["image"]
+            images = model.preprocessing.normalize(images) if images.dtype == jnp.uint8 else images
+            outputs = infer(model.network, variables, images, None, precision)
+            rows = task.rows(outputs, batch) | {"index": batch["weight"]}
+            return devices.total(task.score(outputs, batch)), devices.joined(rows)
 
         self._score = devices.mapped(score)
 
-    def __call__(self, replicated: Any, abandon: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-        """The task's metrics for replicated variables; None if `abandon` said so between two batches."""
+    def __call__(
+        self, replicated: Any, abandon: Callable[[], bool] = lambda: False, most_batches: int | None = None
+    ) -> Scores | None:
+        """The scores of replicated variables; None if `abandon` said so between two batches."""
         sums: dict[str, Any] = collections.defaultdict(float)
+        parts: list[dict[str, np.ndarray]] = []
         waiting: collections.deque[Any] = collections.deque()
 
-        def add(scores: Any) -> None:
-            for name, value in devices.fetch(scores).items():
+        def add(found: Any) -> None:
+            scores, rows = devices.fetch(found)
+            parts.append(rows)
+            for name, value in scores.items():
                 sums[name] += value.astype(np.float64)
 
-        batches = loader.evaluation_batches(self.examples, self.reader, self.batch_size, self.share)
-        with contextlib.closing(batches), console.progress("Scoring", len(self.examples)) as show:
+        batches = self.data.batches(self.batch_size, most_batches)
+        total = most_batches * self.batch_size if most_batches else self.data.count
+        with contextlib.closing(batches), console.progress("Scoring", total) as show:
             for batch in batches:
                 if abandon():
                     return None
@@ -65,8 +75,12 @@ class Evaluation:
                 if len(waiting) > _BATCHES_IN_FLIGHT:
                     add(waiting.popleft())
                     show(round(sums["count"]), "")
-            for scores in waiting:
-                add(scores)
+            for found in waiting:
+                add(found)
         if not sums["count"]:
-            raise JaxresError(f"None of the images in {self.examples.origin} can be read. Copy them again.")
-        return self.task.summarize(sums)
+            why = "".join(f" ({name}: {reason})" for name, reason in list(self.data.broken.items())[:1])
+            raise JaxresError(f"None of the images in {self.data.origin} can be read{why}. Copy them again.")
+        rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        scored = np.flatnonzero(rows["index"])
+        rows = {name: values[scored] for name, values in rows.items()} | {"index": scored}
+        return Scores(self.task.summarize(sums, rows), rows)

@@ -14,7 +14,15 @@ from jaxres.model import Model, infer
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery import classes, trees
 
-_DIGESTS = ("starting weights", "network", "training data", "validation data", "optimizer", "loss")
+_DIGESTS = (
+    "starting weights",
+    "network",
+    "training data",
+    "validation data",
+    "optimizer function",
+    "loss",
+    "teacher",
+)
 
 
 def digest(parts: Iterable[Any]) -> str:

@@ -3,9 +3,10 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +17,8 @@ from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
 from jaxres.training import devices, hosts, saver, signals
-from jaxres.training.evaluation import Evaluation
+from jaxres.training.evaluation import Evaluation, Scores
+from jaxres.training.progress import Progress, Record, Watcher, means
 from jaxres.training.step import State, Updater
 
 _DIVERGED = 1000
@@ -28,8 +30,11 @@ class Plan:
     """What a run does, and when.
 
     Attributes:
-        batches: gives this host's training batches with the numbers in a range.
+        batches: gives this host's training batches with the numbers in a range. If they end early,
+            so does the run.
         epoch: the number of steps in one.
+        val_batches: how many a validation takes, if not all.
+        patience: the number of validations without a better model that ends the run.
     """
 
     updater: Updater
@@ -41,34 +46,28 @@ class Plan:
     validations: frozenset[int]
     checkpoint_every: int | None
     keep: int
-
-
-@dataclasses.dataclass
-class Progress:
-    """The loop's record, which a checkpoint holds.
-
-    Attributes:
-        history: a record for each validation.
-        sums: of the training metrics since the last validation, with `steps` as their count.
-    """
-
-    step: int = 0
-    best_step: int = 0
-    first_loss: float | None = None
-    seconds: float = 0.0
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    sums: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    def record(self, step: int) -> dict[str, Any] | None:
-        """The validation at a step, if it was made."""
-        return next((record for record in reversed(self.history) if record["step"] == step), None)
+    log_every: int
+    val_batches: int | None
+    patience: int | None
 
 
 class Loop:
-    """Trains from the folder's newest checkpoint, or from the start, to the plan's end."""
+    """Trains from the folder's newest checkpoint, or from the start, to the plan's end.
 
-    def __init__(self, plan: Plan, folder: RunFolder, still_ours: Callable[[], None], began: float) -> None:
-        self.plan, self.folder = plan, folder
+    Attributes:
+        best_scores: the best model's on the whole validation set, if this process made them.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        still_ours: Callable[[], None],
+        began: float,
+        watchers: Sequence[Watcher],
+    ) -> None:
+        self.plan, self.folder, self._watchers = plan, folder, watchers
+        self.best_scores: Scores | None = None
         start = plan.updater.start()
         state, progress, best = saver.resume(folder, start) or (start, {}, None)
         self.best: Any = best
@@ -87,15 +86,22 @@ class Loop:
         images = plan.batch_size * passes
         with (
             contextlib.closing(self._saver),
+            contextlib.ExitStack() as watching,
             signals.deferred() as self._request,
             contextlib.closing(plan.batches(range(progress.step * passes, plan.steps * passes))) as batches,
             console.progress("Training", plan.steps * images, progress.step * images) as show,
         ):
+            for watcher in self._watchers:
+                watching.enter_context(contextlib.closing(watcher)).start(progress.step)
             self._validate_and_save()
-            while progress.step < plan.steps and not self._stopping():
-                batch = jax.tree.map(
-                    lambda *parts: np.concatenate(parts), *(next(batches) for _ in range(passes))
-                )
+            while progress.step < self.plan.steps and not self._stopping():
+                if len(parts := list(itertools.islice(batches, passes))) < passes:
+                    self._end_here("The batches have run out")
+                    self._validate_and_save()
+                    break
+                batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+                for watcher in self._watchers:
+                    watcher.before_step(progress.step + 1, batch["image"], self.state)
                 update, stop = plan.updater.at(progress.step), devices.each(self._wants_to_stop())
                 self.state, metrics = update(self.state, devices.spread(batch, passes), stop)
                 progress.step += 1
@@ -105,6 +111,17 @@ class Loop:
                     show(progress.step * images, self._note)
                 self._validate_and_save()
             self._end()
+
+    def _end_here(self, reason: str) -> None:
+        step = self.progress.step
+        if not step:
+            raise JaxresError(f"{reason} before the first step. Give more of them, or lower --batch-size.")
+        console.say(f"{reason}, so the run ends at step {step} of {self.plan.steps}.")
+        self.plan = dataclasses.replace(self.plan, steps=step, validations=self.plan.validations | {step})
+
+    def _tell(self, record: Record) -> None:
+        for watcher in self._watchers:
+            watcher.record(record)
 
     def _wants_to_stop(self) -> bool:
         return bool(self._request.signal) or self._saver.failed()
@@ -121,11 +138,16 @@ class Loop:
             self._stop_agreed |= metrics.pop("stop") > 0
             self._check(step, metrics["loss"])
             self._saver.release()
-            metrics.pop("grad_norm")
-            progress.first_loss = metrics["loss"] if progress.first_loss is None else progress.first_loss
-            progress.sums = {
-                k: progress.sums.get(k, 0) + value for k, value in (metrics | {"steps": 1}).items()
-            }
+            rate = {"lr": metrics.pop("lr")} if "lr" in metrics else {}
+            norm = metrics.pop("grad_norm")
+            progress.add(metrics)
+            if step % self.plan.log_every == 0:
+                # With float16, a step whose gradients overflow is undone and has no norm.
+                training = means(progress.window) | ({"grad_norm": norm} if math.isfinite(norm) else {})
+                progress.logs.append(
+                    {"step": step, "epoch": round(step / self.plan.epoch, 4), **rate, "train": training}
+                )
+                self._tell(progress.logs[-1])
             loss = progress.sums["loss"] / progress.sums["steps"]
             self._note = f"step {progress.step}/{self.plan.steps}  loss {loss:.3f}"
 
@@ -152,22 +174,25 @@ class Loop:
                 self._validate()
             if step > self._saved:  # Writing a step again would put its checkpoint at risk.
                 self._take()
+        if plan.patience and step < plan.steps and self.progress.since_best() >= plan.patience:
+            self._end_here(f"The last {plan.patience} validations gave no better model")
 
     def _validate(self) -> None:
         plan, progress, variables = self.plan, self.progress, Updater.result(self.state)
-        metrics = plan.evaluation(variables, self._stopping)
-        if metrics is None:
+        scores = plan.evaluation(variables, self._stopping, plan.val_batches)
+        if scores is None:
             return
+        metrics, main = scores.metrics, plan.updater.task.main
         # Running statistics can be far off early in a sound run, so only the last loss must also be small.
         self._check(progress.step, metrics["loss"], _DIVERGED if progress.step == plan.steps else math.inf)
-        count, main = progress.sums.pop("steps"), plan.updater.task.main
-        training = {name: total / count for name, total in progress.sums.items()}
-        epoch, progress.sums = round(progress.step / plan.epoch, 2), {}
+        training, epoch = means(progress.sums), round(progress.step / plan.epoch, 2)
         progress.history.append({"step": progress.step, "epoch": epoch, "train": training, "val": metrics})
         best = progress.record(progress.best_step)
         improved = not best or (metrics[main], -metrics["loss"]) > (best["val"][main], -best["val"]["loss"])
         if improved:
             progress.best_step, self.best = progress.step, devices.fetch(variables)
+            self.best_scores = None if plan.val_batches else scores
+        self._tell(progress.history[-1])
         console.say(
             f"Epoch {epoch:.1f}, step {progress.step}: training loss {training['loss']:.3f}, validation loss "
             f"{metrics['loss']:.3f}, {main} {metrics[main]:.1%}{' (best)' if improved else ''}"

@@ -1,7 +1,6 @@
 """Checkpoints of the training state: writing them in the background, and reading them back."""
 
 import concurrent.futures
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,9 +29,9 @@ class Saver:
         self._failure: BaseException | None = None
 
     def take(self, state: State, progress: Mapping[str, Any]) -> None:
-        """Copies the replicated state to the host."""
+        """Copies the replicated state to the host. `progress` must be a copy."""
         if hosts.is_first():
-            self._taken = (devices.fetch(state), copy.deepcopy(dict(progress)))
+            self._taken = (devices.fetch(state._replace(constants=())), dict(progress))
 
     def release(self) -> None:
         """Starts to write what was taken, once the write before it has ended."""
@@ -82,9 +81,8 @@ def resume(folder: RunFolder, start: State) -> tuple[State, dict[str, Any], Any]
     raw = saved | {key.removeprefix("raw/"): leaf for key, leaf in rest.items() if key.startswith("raw/")}
     optimizer = filled({"optimizer": start.optimizer}, rest)["optimizer"]
     step = start.step.dtype.type(stored["progress"]["step"])
-    state = State(
-        step, filled(start.variables, raw), optimizer, filled(start.average, saved), rest["loss_scale"]
-    )
+    variables, average = filled(start.variables, raw), filled(start.average, saved)
+    state = State(step, variables, optimizer, average, rest["loss_scale"], start.constants)
     return state, stored["progress"], filled(start.variables, stored["best"]) if stored["best"] else None
 
 

@@ -29,6 +29,7 @@ class State(NamedTuple):
     Attributes:
         average: the moving average of the variables, by key; empty without one.
         loss_scale: for float16, the factor that keeps small gradients from vanishing.
+        constants: the task's. They are passed on as they are, and never saved.
     """
 
     step: Any
@@ -36,6 +37,7 @@ class State(NamedTuple):
     optimizer: Any
     average: Flat
     loss_scale: Any
+    constants: Any = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +50,7 @@ class Updater:
         multipliers: each parameter's factor on its update.
         warm_statistics: let running statistics follow the first batches closely, so that they never lag.
         platform: the backend to choose lowerings for; by default JAX's own.
+        rate: the optimiser's schedule, to report as `lr`.
     """
 
     model: Model
@@ -59,6 +62,7 @@ class Updater:
     computation: Computation
     warm_statistics: bool = False
     platform: str | None = None
+    rate: optax.Schedule | None = None
 
     def start(self) -> State:
         """The state before the first step, without the device axis."""
@@ -66,7 +70,9 @@ class Updater:
         moving = {k: v for k, v in trees.flatten(variables).items() if self.first_steps[k] != rates.NEVER}
         average = {key: leaf for key, leaf in moving.items() if self.update.ema and trees.is_float(leaf)}
         optimizer = jax.jit(self.optimizer.init)(variables["params"])
-        return State(np.int32(0), variables, optimizer, average, np.float32(_FIRST_LOSS_SCALE))
+        return State(
+            np.int32(0), variables, optimizer, average, np.float32(_FIRST_LOSS_SCALE), self.task.constants
+        )
 
     def at(self, step: int) -> Any:
         """The mapped function for this step: (state, batch, stop) to (state, metrics). It donates the state.
@@ -102,6 +108,7 @@ class Updater:
         shared = {key: leaf for key, leaf in changed.items() if trees.is_float(leaf)}
         grads, shared, metrics = devices.mean((grads, shared, metrics | {"stop": stop.astype(jnp.float32)}))
         metrics["grad_norm"] = norm = optax.tree.norm(grads)
+        metrics |= {"lr": self.rate(state.step)} if self.rate else {}
         if self.update.clip:
             grads = jax.tree.map(lambda grad: grad * jnp.minimum(1, self.update.clip / norm), grads)
 
@@ -121,7 +128,9 @@ class Updater:
             key: (old + (1 - keep) * (flat[key] - old)).astype(old.dtype)
             for key, old in state.average.items()
         }
-        new = State(state.step, trees.update(state.variables, flat), optimizer, average, state.loss_scale)
+        new = state._replace(
+            variables=trees.update(state.variables, flat), optimizer=optimizer, average=average
+        )
         if self._precision == "float16":
             new = _rescale(state, new, jnp.isfinite(norm))
         return new._replace(step=state.step + 1), metrics
@@ -164,7 +173,7 @@ class Updater:
         )
         key = jax.random.fold_in(jax.random.key(np.uint32(self.update.seed)), number)
         scale = state.loss_scale if self._precision == "float16" else 1.0
-        images = batch["image"]
+        images, prepared = batch["image"], self.task.prepare(state.constants, batch)
         images = self.model.preprocessing.normalize(images) if images.dtype == jnp.uint8 else images
         images = precision.cast(images, self._precision) if self.model.graph else images
 
@@ -173,7 +182,7 @@ class Updater:
             outputs, updated = forward.apply(
                 self.model.network, variables, images, key, self.computation.remat
             )
-            metrics = self.task.loss(outputs, batch)
+            metrics = self.task.loss(outputs, prepared)
             return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)
 
         with options.using(how), precision.products(self._precision):

@@ -1,95 +1,210 @@
 """Tasks: what is minimised and what is measured. The loop knows nothing else about the problem."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxres.errors import JaxresError
 from jaxres.layers import plain
+from jaxres.training.teacher import Teacher
 
 Arrays = Mapping[str, jax.Array]
 _AUXILIARY_WEIGHT = 0.4  # As TF-slim trains its Inception networks.
 
 
-class Task(Protocol):
+class Task(abc.ABC):
     """All methods but `summarize` run on one device, on its part of a batch."""
 
-    @property
-    def main(self) -> str:
-        """The metric by which the best model is chosen. Higher is better."""
+    main: ClassVar[str]
+    """The metric by which the best model is chosen. Higher is better."""
 
+    @property
+    def constants(self) -> Any:
+        """Arrays that `prepare` needs. They are arguments of the step, so that they stay out of its program."""
+        return ()
+
+    def prepare(self, constants: Any, batch: Arrays) -> Arrays:
+        """The batch with whatever `loss` needs that has no gradient."""
+        return batch
+
+    @abc.abstractmethod
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
         """`loss`, and any other figures to show, as means over the examples."""
 
+    @abc.abstractmethod
     def score(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
         """Sums over the examples, each counted by `batch["weight"]`."""
 
-    def summarize(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        """The metrics of a whole set, from the sums of its scores."""
+    @abc.abstractmethod
+    def rows(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        """What is kept of each example."""
+
+    @abc.abstractmethod
+    def summarize(self, sums: Mapping[str, Any], rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The metrics of a whole set, from the sums of its scores and from its rows."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Classification:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Classification(Task):
     """One class for each image. Evaluation always reports the plain cross-entropy.
 
     An output `aux_logits` of the logits' shape adds 0.4 of its own loss. No other output counts.
+    In a mixed batch, an image's loss is that of its label and that of its `partner`, by its `share`.
 
     Attributes:
         own_loss: maps logits and labels to one loss, or to one for each example.
+        weights: each class's factor on the loss.
     """
 
     smoothing: float = 0.0
     own_loss: Callable[..., Any] | None = None
-    main: str = "top1"
+    weights: np.ndarray | None = None
+    teacher: Teacher | None = None
+
+    main: ClassVar[str] = "top1"
+
+    @property
+    def constants(self) -> Any:
+        return self.teacher.model.variables if self.teacher else ()
+
+    def prepare(self, constants: Any, batch: Arrays) -> Arrays:
+        return {**batch, "teacher": self.teacher.logits(constants, batch["image"])} if self.teacher else batch
 
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
         # By name, because a transformation such as jax.checkpoint sorts a dict's keys.
         name = "logits" if "logits" in outputs else next(iter(outputs))
-        figures = self._of_output(name, outputs[name], batch["label"])
-        if name == "logits" and getattr(outputs.get("aux_logits"), "shape", None) == outputs[name].shape:
-            auxiliary = self._of_output(name, outputs["aux_logits"], batch["label"])
-            figures["loss"] += _AUXILIARY_WEIGHT * auxiliary["loss"]
-        return figures
+        logits = plain.widen(outputs[name])
+        loss = self._mixed(name, logits, batch)
+        if self.teacher:
+            softened = [x / self.teacher.temperature for x in (logits, batch["teacher"])]
+            taught = self.teacher.temperature**2 * jnp.mean(self._divergence(*softened))
+            loss = (1 - self.teacher.share) * loss + self.teacher.share * taught
+        if name == "logits" and getattr(outputs.get("aux_logits"), "shape", None) == logits.shape:
+            loss += _AUXILIARY_WEIGHT * self._mixed(name, plain.widen(outputs["aux_logits"]), batch)
+        hits = self._hits(logits, batch["label"])
+        if hits is not None and "partner" in batch:
+            hits = jnp.where(batch["share"] < 0.5, self._hits(logits, batch["partner"]), hits)  # type: ignore[arg-type]
+        return {"loss": loss} | ({} if hits is None else {"top1": jnp.mean(hits)})
 
-    def _of_output(self, name: str, output: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
-        logits = plain.widen(output)
-        indices = labels.shape == logits.shape[:-1] and jnp.issubdtype(labels.dtype, jnp.integer)
+    def _mixed(self, name: str, logits: jax.Array, batch: Arrays) -> jax.Array:
+        losses = self._losses(name, logits, batch["label"])
+        if "partner" not in batch:
+            return jnp.mean(losses)
+        if jnp.shape(losses) != batch["share"].shape:
+            raise JaxresError(
+                "With mixup or cutmix, loss= must give one value for each image. Leave out its mean."
+            )
+        return jnp.mean(
+            batch["share"] * losses + (1 - batch["share"]) * self._losses(name, logits, batch["partner"])
+        )
+
+    def _losses(self, name: str, logits: jax.Array, labels: jax.Array) -> Any:
         if self.own_loss:
-            losses = self.own_loss(logits, labels)
-        elif indices and name == "logits":
-            targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), self.smoothing)
-            known = (labels >= 0) & (labels < logits.shape[-1])
-            losses = jnp.where(known, optax.softmax_cross_entropy(logits, targets), jnp.nan)
-        else:
+            return self.own_loss(logits, labels)
+        if name != "logits" or self._hits(logits, labels) is None:
             raise JaxresError(
                 f"Cross-entropy needs a head and one class number for each image, but the output is "
                 f"{name} {logits.shape} and the labels are {labels.dtype} {labels.shape}. "
                 "Use jaxres.replace_head and integer labels, or pass loss=."
             )
-        top1 = {"top1": jnp.mean(logits.argmax(-1) == labels)} if indices else {}
-        return {"loss": jnp.mean(losses), **top1}
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), self.smoothing)
+        known = (labels >= 0) & (labels < logits.shape[-1])
+        losses = jnp.where(known, optax.softmax_cross_entropy(logits, targets), jnp.nan)
+        return losses if self.weights is None else losses * jnp.asarray(self.weights)[labels]
+
+    def _hits(self, logits: jax.Array, labels: jax.Array) -> jax.Array | None:
+        indices = labels.shape == logits.shape[:-1] and jnp.issubdtype(labels.dtype, jnp.integer)
+        return logits.argmax(-1) == labels if indices else None
+
+    def _divergence(self, logits: jax.Array, wanted: jax.Array) -> jax.Array:
+        return jnp.sum(jax.nn.softmax(wanted) * (jax.nn.log_softmax(wanted) - jax.nn.log_softmax(logits)), -1)
 
     def score(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
         logits, labels = outputs["logits"], batch["label"]
-        own = jnp.take_along_axis(logits, labels[:, None], axis=1)
-        earlier = jnp.arange(logits.shape[1])[None] < labels[:, None]
-        rank = jnp.sum((logits > own) | ((logits == own) & earlier), axis=1)  # Ties go as in argmax.
-        finite = jnp.isfinite(logits).all(axis=1)
-        scores = {
-            "count": jnp.ones(len(labels)),
-            "loss": optax.softmax_cross_entropy_with_integer_labels(logits, labels),
-            "top1": finite & (rank < 1),
-            "top5": finite & (rank < 5),
-        }
+        return _summed(logits, labels, optax.softmax_cross_entropy_with_integer_labels(logits, labels), batch)
+
+    def rows(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        logits = outputs["logits"]
         return {
-            name: jnp.sum(batch["weight"] * value, where=batch["weight"] > 0)
-            for name, value in scores.items()
+            "label": batch["label"],
+            "predicted": logits.argmax(-1),
+            "probability": jax.nn.softmax(logits).max(-1),
         }
 
-    def summarize(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+    def summarize(self, sums: Mapping[str, Any], rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         count = round(float(sums["count"]))
         return {"count": count} | {name: float(sums[name]) / count for name in ("loss", "top1", "top5")}
+
+
+class MultiLabel(Classification):
+    """Any number of classes for each image, each with its own sigmoid.
+
+    An image's loss is the sum over the classes, and a weight counts for a class's positives. Top-k is met by
+    any of its classes. Labels come as `Examples` has them; `own_loss` gets a row of 0 and 1 for each image.
+    """
+
+    main: ClassVar[str] = "map"
+
+    def _losses(self, name: str, logits: jax.Array, labels: jax.Array) -> Any:
+        flags = _flags(logits, labels).astype(logits.dtype)
+        if self.own_loss:
+            return self.own_loss(logits, flags)
+        # Smoothing takes from the positives what it spreads over all classes, as for one label.
+        targets = (1 - self.smoothing) * flags + self.smoothing / logits.shape[-1]
+        gain = 1 if self.weights is None else self.weights[None]
+        return -jnp.sum(
+            gain * targets * jax.nn.log_sigmoid(logits) + (1 - targets) * jax.nn.log_sigmoid(-logits), -1
+        )
+
+    def _hits(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return (logits.argmax(-1)[:, None] == labels).any(-1)
+
+    def _divergence(self, logits: jax.Array, wanted: jax.Array) -> jax.Array:
+        entropy = optax.sigmoid_binary_cross_entropy
+        return jnp.sum(entropy(logits, jax.nn.sigmoid(wanted)) - entropy(wanted, jax.nn.sigmoid(wanted)), -1)
+
+    def score(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        logits, flags = outputs["logits"], _flags(outputs["logits"], batch["label"])
+        best = jnp.where(flags.any(-1), jnp.where(flags, logits, -jnp.inf).argmax(-1), -1)
+        return _summed(logits, best, optax.sigmoid_binary_cross_entropy(logits, flags).sum(-1), batch)
+
+    def rows(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        return {"flags": _flags(outputs["logits"], batch["label"]), "logits": outputs["logits"]}
+
+    def summarize(self, sums: Mapping[str, Any], rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        from sklearn import metrics
+
+        flags, logits = rows["flags"], np.nan_to_num(rows["logits"])
+        present = np.flatnonzero(flags.any(0))
+        precisions = [metrics.average_precision_score(flags[:, own], logits[:, own]) for own in present]
+        f1 = 2 * (flags & (logits > 0)).sum() / max(flags.sum() + (logits > 0).sum(), 1)
+        return super().summarize(sums, rows) | {"map": float(np.mean(precisions or 0)), "f1": float(f1)}
+
+
+def _flags(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    flags = jnp.zeros(logits.shape, bool)
+    return flags.at[jnp.arange(len(labels))[:, None], labels].set(
+        True, mode="drop", wrap_negative_indices=False
+    )
+
+
+def _summed(logits: jax.Array, labels: jax.Array, losses: jax.Array, batch: Arrays) -> dict[str, jax.Array]:
+    own = jnp.take_along_axis(logits, labels[:, None], axis=1)
+    earlier = jnp.arange(logits.shape[1])[None] < labels[:, None]
+    rank = jnp.sum((logits > own) | ((logits == own) & earlier), axis=1)  # Ties go as in argmax.
+    sound = jnp.isfinite(logits).all(axis=1) & (labels >= 0)
+    scores = {
+        "count": jnp.ones(len(labels)),
+        "loss": losses,
+        "top1": sound & (rank < 1),
+        "top5": sound & (rank < 5),
+    }
+    return {
+        name: jnp.sum(batch["weight"] * value, where=batch["weight"] > 0) for name, value in scores.items()
+    }

@@ -1,20 +1,28 @@
 """Resolving DATA into the sets to train and score on, and checking them before the work starts."""
 
 import dataclasses
+import os
+from typing import Any
 
+import jax
 import numpy as np
+import psutil
 
-from jaxres import console, files
+from jaxres import console
 from jaxres.data import examples as sets
-from jaxres.data import folders, labels, loader
+from jaxres.data import labels, loader, sources
 from jaxres.data.examples import Examples
+from jaxres.data.loader import Batch
 from jaxres.data.reader import Reader
+from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, some
+from jaxres.settings import Layout
 from jaxres.training import hosts, identity
 from jaxres.training.config import Validation
 
 _MOST_CHECKED = 20_000
 _SAMPLED = 500
+_HELD_OUT_BATCHES = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,44 +39,40 @@ class Checked:
     short_side: float
 
 
-def for_scoring(data: files.Location) -> Examples:
-    """The folder's validation part, or else its test or training part; the folder itself if it has none."""
-    root = folders.existing(data)
-    parts = folders.splits(root)
-    folder = next((parts[name] for name in ("val", "test", "train") if name in parts), root)
-    if parts:
-        console.say(f"Scoring on {folder}.")
-    return folders.read(folder)
+def for_scoring(data: Any, layout: Layout | None = None) -> Examples | Stream:
+    """The data's validation part, or else its test or training part; all of it if it has no parts."""
+    parts = sources.open_data(data, layout or Layout())
+    if isinstance(parts, Stream):
+        return parts
+    split = next(name for name in ("val", "test", "train", "") if name in parts)
+    examples = parts[split]()
+    if split:
+        console.say(f"Scoring on {examples.origin}.")
+    return examples.with_label_rows() if layout and layout.multi_label else examples
 
 
-def for_training(data: files.Location, validation: Validation, seed: int) -> tuple[Examples, Examples]:
-    """The training and the validation set, with the same classes. A `test` folder is never used."""
-    root = folders.existing(data)
-    parts = folders.splits(root)
-    if parts and "train" not in parts:
-        raise JaxresError(
-            f"{root} has {some([part.name for part in parts.values()])} but no train folder. "
-            "Add one, or name the folder that holds the classes."
-        )
-    train = folders.read(parts.get("train", root))
-    if parts and (beside := folders.beside(root, parts)):
-        console.say(f"Ignoring the folders beside {parts['train']}: {some(beside)}.")
-    classes = train.present()
-    if len(classes) < 2:
-        inner = train.names[0].split("/")
-        nested = f" If they are one level down, give {train.origin}/{inner[0]}." if len(inner) > 2 else ""
-        raise JaxresError(
-            f"{train.origin} has only one class with images, '{classes[0]}', and a classifier needs two or more. "
-            f"Put each class's images in a folder of its own.{nested}"
-        )
-    if empty := sorted(set(train.classes) - set(classes)):
-        console.say(f"Ignoring folders without images in {train.origin}: {some(empty)}.")
-    train = labels.by_name(train, classes, train.origin)
-    if validation.holdout and validation.val:
+def for_training(
+    data: Any, validation: Validation, seed: int, layout: Layout | None = None
+) -> tuple[Examples | Stream, Examples | list[Batch]]:
+    """The training and the validation set, with the same classes. A test part is never used."""
+    if validation.holdout and validation.val is not None:
         raise JaxresError("--val and --holdout both name a validation set. Leave one out.")
-    if validation.val or ("val" in parts and not validation.holdout):
-        val = for_scoring(validation.val) if validation.val else folders.read(parts["val"])
-        return train, labels.by_name(val, classes, "the training set")
+    layout = layout or Layout()
+    parts = sources.open_data(data, layout)
+    if isinstance(parts, Stream):
+        return parts, _named(validation, layout, parts) or _first_batches(parts)
+    if not {"train", ""} & parts.keys():
+        raise JaxresError(
+            f"{os.fspath(data)} has {some(list(parts))} but no train part. Add one, or name the part to train on."
+        )
+    train = _with_classes((parts.get("train") or parts[""])())
+    train = train.with_label_rows() if layout.multi_label else train
+    val = _named(validation, layout, train) or ("val" in parts and not validation.holdout and parts["val"]())
+    if isinstance(val, Examples):
+        val = val.with_label_rows() if train.multi_label else val
+        return train, labels.by_name(val, train.classes, "the training set")
+    if val:
+        return train, val
 
     chosen = sets.held_out(train.labels, validation.holdout, seed)
     if not chosen.any():
@@ -81,6 +85,63 @@ def for_training(data: files.Location, validation: Validation, seed: int) -> tup
         f"(seed {seed}). To use other images, pass --val."
     )
     return train.take(~chosen), train.take(chosen)
+
+
+def _with_classes(train: Examples) -> Examples:
+    classes = train.present()
+    if len(classes) < (1 if train.multi_label else 2):
+        inner = train.names[0].split("/")
+        nested = f" If they are one level down, give {train.origin}/{inner[0]}." if len(inner) > 2 else ""
+        fix = (
+            "Check its labels."
+            if train.declared
+            else f"Put each class's images in a folder of its own.{nested}"
+        )
+        raise JaxresError(
+            f"{train.origin} has only one class with images, '{some(classes)}', and a classifier needs two or more. {fix}"
+        )
+    if train.declared:
+        return train
+    if empty := sorted(set(train.classes) - set(classes)):
+        console.say(f"Ignoring folders without images in {train.origin}: {some(empty)}.")
+    return labels.by_name(train, classes, train.origin)
+
+
+def _named(validation: Validation, layout: Layout, train: Examples | Stream) -> Examples | list[Batch] | None:
+    """What `--val` names. Batches are kept in memory, as they are needed many times."""
+    if validation.val is None:
+        return None
+    changes = {"root": validation.val_root or layout.root, "multi_label": train.multi_label}
+    val = for_scoring(validation.val, layout.model_copy(update=changes))
+    if val.multi_label != train.multi_label:
+        raise JaxresError(
+            "Only one of the data and --val gives an image several classes. Label both in one way."
+        )
+    if isinstance(val, Examples):
+        return val
+    kept, room = [], psutil.virtual_memory().available // 2
+    for batch in val.once():
+        kept.append(batch)
+        if (room := room - batch["image"].nbytes) < 0:
+            raise JaxresError(
+                "The validation batches do not fit in memory, or never end. Give fewer, or an indexable set."
+            )
+    return kept
+
+
+def _first_batches(stream: Stream) -> list[Batch]:
+    if jax.process_count() > 1:
+        raise JaxresError("Each host has its own batches, so none can be held out. Give all the same val=.")
+    count = min(_HELD_OUT_BATCHES, stream.length // 5) if stream.length else 1
+    if not count:
+        console.say(
+            "There is no batch to spare, so the validation figures are those of the first training batch."
+        )
+        return [stream.first]
+    console.say(
+        f"Holding out the first {count} of the batches for validation. To use other images, pass val=."
+    )
+    return stream.hold_out(count)
 
 
 def check_classes(listed: Examples, readable: Examples) -> None:
@@ -107,10 +168,11 @@ def check(examples: Examples, reader: Reader, share: loader.Share) -> Checked:
     table = np.concatenate(hosts.gather(np.array(rows, np.int64).reshape(-1, 3)))
     index, checksums, sides = table[table[:, 0].argsort()].T
     if not sides.any():
-        raise JaxresError(f"None of the images in {examples.origin} can be read. Copy them again.")
+        why = "".join(f" ({name}: {reason})" for name, reason in list(reader.broken.items())[:1])
+        raise JaxresError(f"None of the images in {examples.origin} can be read{why}. Copy them again.")
     good = np.ones(len(examples), bool)
     good[index[sides == 0]] = False
-    kept = examples.take(good)
+    kept = examples if good.all() else examples.take(good)
     digest = identity.digest(
         ["\n".join(kept.classes), "\n".join(kept.names), kept.labels, checksums[sides > 0]]
     )

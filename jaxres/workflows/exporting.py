@@ -1,8 +1,6 @@
 """Writing a model for other tools."""
 
 import importlib
-import os
-import tempfile
 from typing import Any
 
 from jaxres import files
@@ -36,16 +34,6 @@ def export(
     if kind not in _FORMATS:
         return models.save(model, path, overwrite=overwrite)
     model.require_graph(f"export to {kind}")
-    if path.is_dir() or (path.exists() and not overwrite):
-        fix = "" if path.is_dir() else ", or pass --overwrite (overwrite=True)"
-        raise JaxresError(f"{path} already exists. Choose another name{fix}.")
-    remote = files.is_remote(path)
-    with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".jaxres-", dir=None if remote else path.parent) as folder:
-            whole = files.Path(folder) / path.name
-            importlib.import_module(f"jaxres.formats.exporters.{kind}").write(model, whole)
-            if remote:
-                whole.copy(path, overwrite=True)
-            else:
-                os.replace(whole, path)
+    files.refuse_existing(path, overwrite)
+    with files.replacing(path) as whole:
+        importlib.import_module(f"jaxres.formats.exporters.{kind}").write(model, whole)

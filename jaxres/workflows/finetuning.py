@@ -1,22 +1,30 @@
-"""Fine-tuning, end to end."""
+"""Fine-tuning, and training from scratch, end to end."""
 
+import shlex
 import tempfile
 import time
 from typing import Any
 
 from jaxres import console, files, settings
+from jaxres.architectures import catalog
 from jaxres.data import labels
+from jaxres.data.examples import Examples
+from jaxres.data.loader import Batch
+from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError
+from jaxres.formats import hints as apply_hints
 from jaxres.model import Model
-from jaxres.training import hosts, identity
+from jaxres.training import devices, hosts, identity
 from jaxres.training.config import DEFAULT_SOURCE
 from jaxres.workflows import datasets, planning, runs, start
-from jaxres.workflows.options import Options, read_config
+from jaxres.workflows.options import Options, as_flags, plain, read_config
+
+Sets = tuple[Examples | Stream, Examples | list[Batch]]
 
 
 def finetune(
     source: Model | files.Location | None = None,
-    data: files.Location | None = None,
+    data: Any = None,
     *,
     out: files.Location | None = None,
     config: files.Location | None = None,
@@ -27,45 +35,135 @@ def finetune(
 
     Args:
         source: a model or any SOURCE; by default timm/resnet50.a1_in1k. Only its weights are taken.
-        data: `class/image` folders, or a folder with `train` and `val`.
+        data: a folder, a list file, a CSV, `tfds:NAME`, `(images, labels)`, an indexable set of
+            `(image, label)`, or an iterable of such batches.
         out: the run's folder; by default a temporary one.
         config: a YAML or JSON file of options, which may also set `from`, `data` and `out`. Keywords win.
         quiet: print no progress or notices.
-        **options: every flag of `jaxres finetune`; also `optimizer`, any of optax's, and `loss`, a function
-            of logits and labels.
+        **options: every flag of `jaxres finetune`. `optimizer` may also be one of optax's, `loss` is a
+            function of logits and labels, and `callback` gets each log and validation as a dict.
 
     Returns:
         The run, with its best `model` and that model's validation `metrics`.
     """
-    began, given = time.monotonic(), {"source": source, "data": data, "out": out, **options}
-    keywords = (read_config(config) if config else {}) | {k: v for k, v in given.items() if v is not None}
-    source, data, out = (
-        keywords.pop("source", DEFAULT_SOURCE),
+    keywords = _keywords(config, {"source": source, "data": data, "out": out, **options})
+    return _run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
+
+
+def train(
+    data: Any = None,
+    model: Any = None,
+    *,
+    out: files.Location | None = None,
+    config: files.Location | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> runs.Run:
+    """Trains a network from scratch. It takes the options of `finetune`, with defaults for a long run.
+
+    Args:
+        data: as for `finetune`. The model may also come first, as it does there.
+        model: an architecture's name, such as "resnet50", or a model from `create` or `from_module`.
+        out: as for `finetune`, and so are `config`, `quiet` and the options.
+        config: a file of options.
+        quiet: print no progress or notices.
+        **options: also `classes`, which names the classes of data that only numbers them.
+    """
+    if model is not None and _is_network(data) and not _is_network(model):
+        data, model = model, data
+    keywords = _keywords(config, {"data": data, "model": model, "out": out, **options})
+    if "source" in keywords:
+        raise JaxresError("train starts from random weights, so it takes no --from. Use finetune.")
+    if not isinstance(keywords.get("model"), Model | str):
+        raise JaxresError("train needs a network. Name one, such as --model resnet18.")
+    return _run("train", keywords.pop("model"), keywords, quiet)
+
+
+def _is_network(value: Any) -> bool:
+    return isinstance(value, Model) or (isinstance(value, str) and catalog.knows(value))
+
+
+def _keywords(config: files.Location | None, given: dict[str, Any]) -> dict[str, Any]:
+    return (read_config(config) if config else {}) | {k: v for k, v in given.items() if v is not None}
+
+
+def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> runs.Run:
+    began, scratch, data, out = (
+        time.monotonic(),
+        command == "train",
         keywords.pop("data", None),
         keywords.pop("out", None),
     )
     if data is None:
-        raise JaxresError("No data was given. Name a folder of images: finetune(source, data).")
+        raise JaxresError(f"No data was given. Name a folder of images: {command}(..., data=...).")
     quiet = settings.check(bool, keywords.pop("quiet", False), "quiet") or quiet
     chosen = Options.of(keywords)
+    if chosen.running.gpu_fraction:
+        devices.limit_gpu_memory(chosen.running.gpu_fraction)
     hosts.join(chosen.cluster)
     with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures():
-        train, val = datasets.for_training(data, chosen.validation, chosen.update.seed)
+        sets = datasets.for_training(data, chosen.validation, chosen.update.seed, chosen.layout)
         out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
         folder = files.locate(settings.check(settings.PathText, out, "out"))
-        start.refuse_inside(source, folder)
+        for weights in (None if scratch else source, chosen.objective.teacher):
+            start.refuse_inside(weights, folder)
         hosts.on_first(lambda: runs.refuse_occupied(folder, chosen.running.overwrite))
 
-        base, fresh = start.restored(source, chosen.start, chosen.hints, chosen.update.seed)
-        model, new_head = start.with_head(base, fresh, train.classes, chosen.update.seed)
-        train, val = (labels.by_name(examples, model.classes or [], "the model") for examples in (train, val))
-        planned = planning.plan(model, new_head, train, val, chosen)
+        with console.recording() as notices:
+            base, model, new_head = (_untrained if scratch else _pretrained)(source, sets, chosen)
+        model = model.replace(multi_label=sets[0].multi_label)
+        wanted = sets[0].classes if isinstance(sets[0], Examples) else []
+        planned = planning.plan(model, new_head, _numbered(sets, model), chosen, scratch)
         own = {
-            "starting weights": identity.of_weights(base, train.classes),
+            "starting weights": identity.of_weights(base, wanted),
             "network": identity.of_network(model),
             **identity.of_preprocessing(model.preprocessing),
             **planned.identity,
         }
         if any(other != identity.plain(own) for other in hosts.gather(identity.plain(own))):
             raise JaxresError("The hosts differ in weights, data or options. Run the same command on each.")
-        return runs.carry_out(planned, own, folder, chosen.running, began)
+        flags = {"model" if scratch else "from": plain(source), "out": str(folder)} | chosen.values(
+            only_given=True
+        )
+        typed = f"jaxres {command} {shlex.quote(str(plain(data)))} {as_flags(flags | {'overwrite': False})}"
+        return runs.carry_out(planned, own, {"command": typed, "start": notices}, folder, began)
+
+
+def _pretrained(source: Any, sets: Sets, chosen: Options) -> tuple[Model, Model, list[str]]:
+    """The source, the same with the data's head, and the keys of that head if it is new."""
+    base, fresh = start.restored(source, chosen.start, chosen.hints, chosen.update.seed)
+    if isinstance(sets[0], Examples):
+        return base, *start.with_head(base, fresh, sets[0].classes, chosen.update.seed)
+    if not base.num_classes:
+        raise JaxresError(
+            "Batches do not say which classes there are. Give the model a head with jaxres.replace_head."
+        )
+    console.say(f"The batches' labels are taken as the numbers of the head's {base.num_classes} classes.")
+    return base, base, []
+
+
+def _untrained(network: Model | str, sets: Sets, chosen: Options) -> tuple[Model, Model, list[str]]:
+    train, named = sets[0], chosen.hints.classes
+    if named is not None:
+        classes = list(map(str, range(named))) if isinstance(named, int) else apply_hints.classes(named)
+    elif isinstance(train, Examples):
+        classes = train.classes
+    elif isinstance(network, Model):
+        classes = network.classes or list(map(str, range(network.num_classes)))
+    else:
+        raise JaxresError(
+            "Batches do not say which classes there are. Pass classes=, as names or as their number."
+        )
+    model = start.untrained(network, classes, chosen.start, chosen.hints, chosen.update.seed)
+    return model, model, []
+
+
+def _numbered(sets: Sets, model: Model) -> Sets:
+    """The sets with the class numbers of the model's head."""
+    train, val = sets
+    if isinstance(train, Examples):
+        train = labels.for_head(train, model.classes, model.num_classes)
+    if isinstance(val, Examples):
+        with console.quiet(isinstance(train, Examples)):
+            val = labels.for_head(val, model.classes, model.num_classes)
+    return train, val

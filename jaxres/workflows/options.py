@@ -1,6 +1,8 @@
 """All options of a run, from keywords and a config file."""
 
 import dataclasses
+import os
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +14,12 @@ from jaxres.settings import Hints
 from jaxres.training import config
 
 _MOST_CONFIG_BYTES = 1_000_000
+_NEGATED = {
+    name
+    for group in (*config.GROUPS, Hints)
+    for name, field in group.model_fields.items()
+    if field.default is not False
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,11 +27,15 @@ class Options:
     """The groups of `jaxres.training.config`, and the hints."""
 
     start: config.Start
+    layout: settings.Layout
     validation: config.Validation
     recipe: config.Recipe
+    augmenting: config.Augmenting
+    objective: config.Objective
     update: config.Update
     computation: config.Computation
     running: config.Running
+    watching: config.Watching
     cluster: config.Cluster
     hints: Hints
 
@@ -33,6 +45,44 @@ class Options:
         groups: tuple[Any, ...] = (*config.GROUPS, Hints)
         settings.refuse_unknown(keywords, *groups)
         return cls(*(group.of(keywords) for group in groups))
+
+    def values(self, only_given: bool = False) -> dict[str, Any]:
+        """Every option as plain data. An object of the user's stands as the name of its type."""
+        return {
+            name: plain(value)
+            for group in vars(self).values()
+            for name, value in group
+            if name in group.model_fields_set or not only_given
+        }
+
+
+def plain(value: Any) -> Any:
+    """An option's value as JSON takes it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields") and len(value) < 10_000:
+        if all(isinstance(item, str | int | float) for item in value):
+            return list(value)
+    elif isinstance(value, str | int | float | None) or (isinstance(value, dict) and all(isinstance(item, str | float) for item in value.values())):
+        return value
+    return f"<{type(value).__name__} from Python>"
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """Plain options as a shell takes them."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            value = [f"{left}={right}" for left, right in value.items()]
+        if name.endswith("size") and isinstance(value, list):
+            value = "x".join(map(str, value))
+        if value is False:
+            words += [settings.flag(f"no_{name}")] * (name in _NEGATED)
+        elif value is True:
+            words.append(settings.flag(name))
+        elif value not in (None, []):
+            words += [settings.flag(name), *map(str, value if isinstance(value, list) else [value])]
+    return shlex.join(words)
 
 
 def read_config(location: files.Location) -> dict[str, Any]:

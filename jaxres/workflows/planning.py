@@ -1,37 +1,28 @@
-"""From options and data to the plan of a run: every default that depends on them is settled here."""
+"""From a model, data and options to the plan of a run."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
-from jaxres import console, files, layers, paths, settings
-from jaxres.data import loader
-from jaxres.data.augment import Augmentation
+from jaxres import console, paths
 from jaxres.data.examples import Examples
-from jaxres.data.reader import Budget, Reader
+from jaxres.data.loader import Batch
+from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, brief, some
 from jaxres.layers import precision
 from jaxres.model import Model
 from jaxres.training import identity, optimizers, rates
-from jaxres.training.config import Recipe, Update
 from jaxres.training.evaluation import Evaluation
 from jaxres.training.loop import Plan
-from jaxres.training.step import Updater, check_optimizer
-from jaxres.training.tasks import Classification
-from jaxres.workflows import datasets, models
+from jaxres.training.step import Updater
+from jaxres.workflows import feeding, objectives, recipes
 from jaxres.workflows.options import Options
 
-_BATCH_SIZE = 32
-_EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 5, 160, 50
-_MOST_VALIDATIONS = 10
-_NEW_HEAD_RATE = 5e-3
-_MIN_AREA, _MIN_AREA_OF_SMALL = 0.35, 0.7
-_SMALL = 64
-_SET_BY_OPTIMIZER = ("lr", "warmup", "weight_decay", "decay_scale")
+_LOGS, _LONGEST_LOG = 100, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,106 +30,83 @@ class Planned:
     """A plan, with what identifies its data and recipe.
 
     Attributes:
-        readers: of the training and the validation set.
-        origin: where the training images are.
+        options: with every default settled.
     """
 
     plan: Plan
+    options: Options
     identity: dict[str, Any]
     summary: str
-    readers: tuple[Reader, Reader]
-    origin: str
+    feed: feeding.Feed
 
 
-def plan(model: Model, new_head: list[str], train: Examples, val: Examples, options: Options) -> Planned:
+def plan(
+    model: Model,
+    new_head: list[str],
+    sets: tuple[Examples | Stream, Examples | list[Batch]],
+    given: Options,
+    scratch: bool,
+) -> Planned:
     """Checks the options against the model, and only then reads the images."""
+    given = feeding.for_stream(given, sets[0]) if isinstance(sets[0], Stream) else given
+    options = recipes.settle(given, model, scratch)
     recipe, update, running = options.recipe, options.update, options.running
-    batch_size = _batch_size(recipe)
     rates.first_steps(model, update, dict.fromkeys(recipe.unfreeze, 0))
-    multipliers = _multipliers(model, new_head, recipe, update)
+    factor = recipes.new_head_factor(recipe, given.recipe)
+    multipliers = rates.multipliers(model, update, dict.fromkeys(new_head, factor))
+    teacher = objectives.teacher(model, options)
 
-    share = loader.Share(jax.process_index(), jax.process_count(), running.workers)
-    free = min(psutil.virtual_memory().available / 4, 8e9)
-    budget = Budget(free if running.cache_gb is None else running.cache_gb * 1e9)
-    augmentation = Augmentation(_train_size(model, options), recipe.min_area or _MIN_AREA, recipe.flip)
-    train_reader = Reader(train.fetch, model.preprocessing, augmentation.short_side, budget)
-    val_reader = Reader(val.fetch, model.preprocessing, None, budget)
-    training, validation = datasets.check(train, train_reader, share), datasets.check(val, val_reader, share)
-    datasets.check_classes(train, training.examples)
-    if training.short_side <= _SMALL:
-        augmentation = dataclasses.replace(augmentation, min_area=recipe.min_area or _MIN_AREA_OF_SMALL)
-    if 2 * training.short_side <= min(model.preprocessing.size):
-        console.say(
-            f"The images, of about {training.short_side:.0f} px, are upsampled to the model's "
-            f"{min(model.preprocessing.size)} px. A smaller --size is faster."
-        )
-
-    epoch = len(training.examples) / (batch_size * update.accumulate)
-    steps = _steps(recipe, epoch)
+    feed, validation, validation_digest = feeding.feeds(model, *sets, options)
+    options = recipes.for_images(options, given, feed.short_side, scratch)
+    batch_size = recipe.batch_size or 0
+    epoch = feed.count / (batch_size * update.accumulate) if feed.count else recipe.max_steps or 1
+    steps = recipes.steps(recipe, epoch, scratch)
     unfreeze = {pattern: math.ceil(epochs * epoch) for pattern, epochs in recipe.unfreeze.items()}
     first_steps = rates.first_steps(model, update, unfreeze)
     _say_what_never_trains(first_steps, new_head, steps)
     rate, optimizer = None, recipe.optimizer
-    if optimizer is None:
-        rate = optimizers.default_rate(model) if recipe.lr is None else recipe.lr
-        schedule = optimizers.schedule(rate, steps, recipe.warmup)
-        optimizer = optimizers.adamw(model, schedule, recipe.weight_decay, recipe.decay_scale, first_steps)
-    task = Classification(recipe.label_smoothing, update.loss)
-    updater = Updater(model, task, optimizer, first_steps, multipliers, update, options.computation, True)
+    if isinstance(optimizer, str):
+        rate = optimizers.schedule(recipe, steps, epoch)
+        optimizer = optimizers.build(model, recipe, rate, first_steps)
+    task = objectives.task(model, options, feed.counts, teacher)
+    updater = Updater(
+        model, task, optimizer, first_steps, multipliers, update, options.computation, True, rate=rate
+    )
 
-    def batches(numbers: range) -> Any:
-        stream = (training.examples, train_reader, augmentation, batch_size, numbers, update.seed, share)
-        return loader.training_batches(*stream)
-
-    evaluation = Evaluation(model, task, validation.examples, val_reader, share, batch_size)
-    every, keep = running.checkpoint_every, max(running.keep_checkpoints or 0, 2)
-    settled = {
-        "training data": training.digest,
-        "validation data": validation.digest,
-        "batch_size": batch_size,
-        "lr": rate,
+    made = Plan(
+        updater=updater,
+        batches=functools.partial(feed.batches, options),
+        evaluation=Evaluation(model, task, validation, batch_size),
+        batch_size=batch_size,
+        steps=steps,
+        epoch=epoch,
+        validations=recipes.validations(recipe, steps, epoch if feed.count else steps / 10, scratch),
+        checkpoint_every=running.checkpoint_every,
+        keep=max(running.keep_checkpoints or 0, 2),
+        log_every=options.watching.log_every or min(max(steps // _LOGS, 1), _LONGEST_LOG),
+        val_batches=recipe.val_batches,
+        patience=recipe.patience,
+    )
+    own = _recipe_identity(updater, options) | {
+        "training data": feed.digest,
+        "validation data": validation_digest,
+        "teacher": objectives.digest(teacher),
         "factor on a new head's rate": round(multipliers[new_head[0]], 3) if new_head else None,
-        "train_size": augmentation.size,
-        "min_area": augmentation.min_area,
     }
-    summary = (
-        f"Training on {len(training.examples):,} images, validating on {len(validation.examples):,}: {steps:,} "
-        f"steps ({steps / epoch:.3g} epochs) of {batch_size * update.accumulate} at {augmentation.size[0]}x"
-        f"{augmentation.size[1]}, {'your optimiser' if rate is None else f'AdamW at {rate:g}'}, "
-        f"{precision.resolve(update.precision)} on {jax.device_count()} x {jax.local_devices()[0].device_kind}."
+    return Planned(made, options, own, _summary(made, options, feed), feed)
+
+
+def _summary(plan: Plan, options: Options, feed: feeding.Feed) -> str:
+    recipe, update, size = options.recipe, options.update, options.augmenting.train_size or ()
+    images = f"{feed.count:,} images" if feed.count else feed.origin
+    epochs = f" ({plan.steps / plan.epoch:.3g} epochs)" if feed.count else ""
+    crops = f" at {'x'.join(map(str, size))}" if feed.counts is not None else ""
+    optimizer = f"{recipe.optimizer} at {recipe.lr:g}" if plan.updater.rate else "your optimiser"
+    return (
+        f"Training on {images}, validating on {plan.evaluation.data.count:,}: {plan.steps:,} steps{epochs} of "
+        f"{plan.batch_size * update.accumulate}{crops}, {optimizer}, {precision.resolve(update.precision)} on "
+        f"{jax.device_count()} x {jax.local_devices()[0].device_kind}."
     )
-    return Planned(
-        Plan(
-            updater,
-            batches,
-            evaluation,
-            batch_size,
-            steps,
-            epoch,
-            _validations(recipe, steps, epoch),
-            every,
-            keep,
-        ),
-        _recipe_identity(updater, recipe) | settled,
-        summary,
-        (train_reader, val_reader),
-        files.real(files.Path(train.origin)),
-    )
-
-
-def _batch_size(recipe: Recipe) -> int:
-    count, wanted = jax.device_count(), recipe.batch_size or _BATCH_SIZE
-    fitting = -(-wanted // count) * count
-    if recipe.batch_size and fitting != wanted:
-        raise JaxresError(f"--batch-size {wanted} cannot be split over {count} devices. Use {fitting}.")
-    return fitting
-
-
-def _steps(recipe: Recipe, epoch: float) -> int:
-    if recipe.epochs is None:
-        epochs = min(max(_EPOCHS, math.floor(_FEWEST_STEPS / epoch)), _MOST_EPOCHS)
-        return recipe.max_steps or math.ceil(epochs * epoch)
-    return min(math.ceil(recipe.epochs * epoch), recipe.max_steps or 2**31 - 1)
 
 
 def _say_what_never_trains(first_steps: dict[str, float], new_head: list[str], steps: int) -> None:
@@ -149,67 +117,23 @@ def _say_what_never_trains(first_steps: dict[str, float], new_head: list[str], s
         console.say(f"The run ends before --unfreeze reaches {some(paths.summarize(late, short.values()))}.")
 
 
-def _validations(recipe: Recipe, steps: int, epoch: float) -> frozenset[int]:
-    """Evenly spaced, and always at the end. Epochs of a few steps are taken several at a time."""
-    if recipe.validate_every:
-        return frozenset({*range(recipe.validate_every, steps, recipe.validate_every), steps})
-    span = epoch * math.ceil(max(round(steps / epoch) / _MOST_VALIDATIONS, 10 / epoch))
-    return frozenset({*(math.ceil(span * i) for i in range(1, round(steps / span))), steps})
-
-
-def _train_size(model: Model, options: Options) -> tuple[int, int]:
-    """Random crops show objects larger than the centre crop does, so smaller ones match it, and are faster."""
-    size, graph = model.preprocessing.size, model.graph
-    any_size = graph and not any(isinstance(node.layer, layers.Flatten) for node in graph.nodes)
-    if options.recipe.train_size:
-        return _checked_size(model, options.recipe.train_size)
-    if options.hints.size or not any_size or min(size) < 200:
-        return size
-    if options.recipe.min_area == 1 or model.preprocessing.mean_image is not None:
-        return size
-    height, width = (16 * round(side * 176 / 224 / 16) for side in size)
-    return height, width
-
-
-def _checked_size(model: Model, size: tuple[int, int]) -> tuple[int, int]:
-    try:
-        _ = models.checked(model.replace(preprocessing=model.preprocessing.replace(size=size))).num_classes
-    except JaxresError as error:
-        raise JaxresError(
-            f"The network does not run at --train-size {size[0]}x{size[1]}. Leave it out to train at its own size."
-        ) from error
-    return size
-
-
-def _multipliers(model: Model, new_head: list[str], recipe: Recipe, update: Update) -> dict[str, float]:
-    if update.loss and "label_smoothing" in recipe.model_fields_set:
-        raise JaxresError("label_smoothing has no effect with your own loss=. Put it in the loss.")
-    if recipe.optimizer is None:
-        boost = _NEW_HEAD_RATE / optimizers.default_rate(model) if new_head and recipe.lr is None else 1.0
-        return rates.multipliers(model, update, dict.fromkeys(new_head, boost))
-    check_optimizer(recipe.optimizer)
-    for name in recipe.model_fields_set.intersection(_SET_BY_OPTIMIZER):
-        raise JaxresError(
-            f"{name} ({settings.flag(name)}) has no effect with your own optimizer=. Set it there."
+def _recipe_identity(updater: Updater, options: Options) -> dict[str, Any]:
+    found = dict(options.recipe) | dict(options.augmenting) | dict(options.objective) | dict(options.update)
+    found["freeze"], found["optimizer function"] = sorted(set(found["freeze"])), None
+    model, optimizer = updater.model, updater.optimizer
+    if found["optimizer"] not in ("sgd", "adam", "adamw"):
+        need, params = (
+            "The optimiser must update from gradients, state and parameters alone",
+            model.variables["params"],
         )
-    return rates.multipliers(model, update, {})
-
-
-def _recipe_identity(updater: Updater, recipe: Recipe) -> dict[str, Any]:
-    found, params = dict(recipe) | dict(updater.update), updater.model.variables["params"]
-    found["freeze"] = sorted(set(found["freeze"]))
-    if recipe.optimizer is not None:
-        optimizer = updater.optimizer
-        found["optimizer"] = _traced(
-            "optimizer= must update from gradients, state and parameters alone",
-            lambda p, g: optimizer.update(g, optimizer.init(p), p),
-            params,
-            params,
+        traced = _traced(need, lambda p, g: optimizer.update(g, optimizer.init(p), p), params, params)
+        found |= {} if updater.rate else {"optimizer": None, "optimizer function": traced}
+    if options.update.loss:
+        logits = np.zeros((2, model.num_classes), np.float32)
+        need = "loss= must be a JAX function of logits (N, classes) and labels: (N,), or like the logits if multi-label"
+        found["loss"] = _traced(
+            need, options.update.loss, logits, logits if model.multi_label else np.zeros(2, np.int32)
         )
-    if updater.update.loss:
-        example = np.zeros((2, updater.model.num_classes), np.float32), np.zeros(2, np.int32)
-        need = "loss= must be a JAX function of logits (N, classes) and integer labels (N,)"
-        found["loss"] = _traced(need, updater.update.loss, *example)
     return found
 
 

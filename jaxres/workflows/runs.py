@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,14 +14,19 @@ from jaxres.checkpoint.arrays import DamagedError
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model
+from jaxres.reporting import review, watchers
 from jaxres.surgery import tables, trees
 from jaxres.training import devices, hosts, identity, saver
-from jaxres.training.config import Running
+from jaxres.training.evaluation import Scores
 from jaxres.training.loop import Loop
 from jaxres.training.step import Updater
+from jaxres.version import __version__
+from jaxres.workflows import reports
+from jaxres.workflows.options import as_flags
 from jaxres.workflows.planning import Planned
 
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+_ALWAYS_SHOWN = ("label_smoothing", "flip", "seed")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,38 +62,95 @@ def refuse_occupied(out: files.Path, overwrite: bool) -> None:
         destination.check(out, run_folder.NAMES, overwrite)
 
 
-def carry_out(planned: Planned, own: dict[str, Any], out: files.Path, running: Running, began: float) -> Run:
-    """Trains to the end, unless the folder holds this very run, finished. `own` is the run's identity."""
+def carry_out(
+    planned: Planned, own: dict[str, Any], about: dict[str, Any], out: files.Path, began: float
+) -> Run:
+    """Trains to the end, unless the folder holds this very run, finished.
+
+    Args:
+        planned: the run.
+        own: its identity.
+        about: what else `run.json` says of it.
+        out: its folder.
+        began: when the command started, by `time.monotonic`.
+    """
     folder, model, own = RunFolder(out), planned.plan.updater.model, identity.plain(own)
+    about = about | {
+        "trained_on": planned.feed.origin,
+        "config": planned.options.values(),
+        "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "devices": [device.device_kind for device in jax.devices()],
+    }
     with contextlib.ExitStack() as stack:
         checks = []
 
         def begin() -> dict[str, Any] | None:
             checks.append(stack.enter_context(claim.claim(out)))
-            return _begin(folder, own, planned.origin, running.overwrite)
+            return _begin(folder, own, about, planned.options.running.overwrite)
 
         if result := hosts.on_first(begin):
             console.say(f"The run in {out} is already finished. To train again, pass --overwrite.")
-            best = saver.filled(model.variables, hosts.on_first(lambda: _best_variables(folder)))
+            best, scores = (
+                saver.filled(model.variables, hosts.on_first(lambda: _best_variables(folder))),
+                None,
+            )
         else:
-            console.say(planned.summary)
-            devices.keep_freed_memory()
-            loop = Loop(planned.plan, folder, lambda: checks[0](), began)
-            loop.run()
-            result, best = _result(planned, loop), loop.best
-            last = devices.fetch(Updater.result(loop.state))
-
-            def finish() -> None:
-                checks[0]()
-                folder.finish(model.replace(variables=best), model.replace(variables=last), result)
-                keep = running.keep_checkpoints or (2 if running.checkpoint_every else 0)
-                folder.retain(keep, planned.plan.steps)
-
-            hosts.on_first(finish)
-    return Run(model.replace(variables=jax.device_put(best)), result["metrics"], result["history"], str(out))
+            _announce(planned, about)
+            result, best, scores = _train(planned, folder, lambda: checks[0](), began)
+        model = model.replace(variables=jax.device_put(best))
+        if planned.options.watching.report and not hosts.on_first((out / run_folder.REPORT).exists):
+            evaluation = planned.plan.evaluation
+            scores = scores or evaluation(devices.replicate(best))
+            assert scores
+            hosts.on_first(lambda: reports.conclude(folder, review.of(model, evaluation.data, scores)))
+    return Run(model, result["metrics"], result["history"], str(out))
 
 
-def _begin(folder: RunFolder, own: dict[str, Any], origin: str, overwrite: bool) -> dict[str, Any] | None:
+def _announce(planned: Planned, about: dict[str, Any]) -> None:
+    groups = (
+        planned.options.recipe,
+        planned.options.augmenting,
+        planned.options.objective,
+        planned.options.update,
+    )
+    # What is off, or what has its default and could be left unsaid, is only in run.json.
+    shown = [
+        name
+        for group in groups
+        for name, value in group
+        if name in group.model_fields_set or name in _ALWAYS_SHOWN
+    ]
+    console.say(f"Recipe: {as_flags({name: about['config'][name] for name in shown})}")
+    console.say(f"With jaxres {__version__}, {', '.join(map(' '.join, about['libraries'].items()))}.")
+    console.say(planned.summary)
+
+
+def _train(
+    planned: Planned, folder: RunFolder, still_ours: Callable[[], None], began: float
+) -> tuple[dict[str, Any], Any, Scores | None]:
+    """Returns the result, the best variables and, if they are at hand, their scores."""
+    plan, running, model = planned.plan, planned.options.running, planned.plan.updater.model
+    devices.keep_freed_memory()
+    watching = (
+        watchers.of(planned.options.watching, folder.path / run_folder.EVENTS) if hosts.is_first() else []
+    )
+    loop = Loop(plan, folder, still_ours, began, watching)
+    loop.run()
+    scores = plan.evaluation(devices.replicate(loop.best)) if plan.val_batches else loop.best_scores
+    result, last = _result(planned, loop, scores), devices.fetch(Updater.result(loop.state))
+
+    def finish() -> None:
+        still_ours()
+        folder.finish(model.replace(variables=loop.best), model.replace(variables=last), result)
+        folder.retain(running.keep_checkpoints or (2 if running.checkpoint_every else 0), plan.steps)
+
+    hosts.on_first(finish)
+    return result, loop.best, scores
+
+
+def _begin(
+    folder: RunFolder, own: dict[str, Any], about: dict[str, Any], overwrite: bool
+) -> dict[str, Any] | None:
     """Makes the folder this run's, and returns its result if it has one.
 
     An unfinished run resumes even with `overwrite`: a scheduler repeats the very command that it preempted.
@@ -104,9 +167,7 @@ def _begin(folder: RunFolder, own: dict[str, Any], origin: str, overwrite: bool)
             )
     with files.writing(folder.path):
         destination.clear(folder.path)
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    kinds = [device.device_kind for device in jax.devices()]
-    folder.begin(own, {"trained_on": origin, "libraries": versions, "devices": kinds})
+    folder.begin(own, about)
     return None
 
 
@@ -123,12 +184,13 @@ def _best_variables(folder: RunFolder) -> Any:
     return jax.tree.map(trees.to_numpy, trees.flatten(folder.open_model().variables()))
 
 
-def _result(planned: Planned, loop: Loop) -> dict[str, Any]:
+def _result(planned: Planned, loop: Loop, scores: Scores | None) -> dict[str, Any]:
     model, progress = planned.plan.updater.model, loop.progress
     best = progress.record(progress.best_step)
     assert best
-    broken = [set().union(*hosts.gather(list(map(ascii, reader.broken)))) for reader in planned.readers]
-    metrics = best["val"] | {
+    sets = (planned.feed, planned.plan.evaluation.data)
+    broken = [set().union(*hosts.gather(list(map(ascii, data.broken)))) for data in sets]
+    metrics = (scores.metrics if scores else best["val"]) | {
         "params": model.params,
         "macs": model.macs,
         "seconds": round(progress.seconds, 1),
@@ -136,4 +198,4 @@ def _result(planned: Planned, loop: Loop) -> dict[str, Any]:
         "best_step": progress.best_step,
         "skipped": sum(map(len, broken)),
     }
-    return {"metrics": metrics, "history": progress.history}
+    return {"metrics": metrics, "history": progress.history, "logs": progress.logs}

@@ -33,9 +33,28 @@ def restored(
         model = stem.adapt_stem(model, start.in_channels)
     if start.in_channels or start.model:
         model = models.with_hints(model, hints.model_copy(update={"classes": None}))
+    given = "the model that was given" if isinstance(source, Model) else os.fspath(source)
+    count = len(trees.flatten(model.variables))
+    console.say(f"Starting from {given}: {count - len(fresh)} of {count} tensors are its own.")
     if model.graph:  # Updates would round away in a model that was stored in 16 bits.
         model = model.replace(variables=trees.cast(model.variables, "float32"))
     return model, fresh
+
+
+def untrained(network: Model | str, classes: list[str], start: Start, hints: Hints, seed: int) -> Model:
+    """An architecture with random weights, or the user's model as it is, with a head for these classes."""
+    for name in start.model_fields_set & {"skip", "rename", "strict"}:
+        raise JaxresError(
+            f"train restores nothing, so --{name} has no effect. To start from weights, use finetune."
+        )
+    hints = hints.model_copy(update={"classes": None})
+    if isinstance(network, str):
+        console.say(f"Starting from random weights: {network}, seed {seed}.")
+        bands = start.in_channels or (1 if hints.channels == "gray" else 3)
+        model = models.create(network, len(classes), in_channels=bands, seed=seed).replace(classes=classes)
+        return models.with_hints(model, hints)
+    model, _ = restored(network, start, hints, seed)
+    return with_head(model, [], classes, seed)[0]
 
 
 def with_head(model: Model, fresh: list[str], classes: list[str], seed: int) -> tuple[Model, list[str]]:
@@ -47,9 +66,14 @@ def with_head(model: Model, fresh: list[str], classes: list[str], seed: int) -> 
         if len(found) == len(classes):
             console.say("Keeping the head, whose classes are the data's.")
             return model, []
-        if not known or not model.graph or labels.are_synsets(classes, len(known)):
+        if (
+            not known
+            or not model.graph
+            or labels.are_synsets(classes, len(known))
+            or labels.are_indices(classes)
+        ):
             console.say(
-                f"Keeping the head, and naming its {len(classes)} classes after the folders in sorted order."
+                f"Keeping the head, and naming its {len(classes)} classes after the data's: {some(classes, 3)}."
             )
             return model.replace(classes=classes), []
     if not model.graph:
@@ -96,7 +120,7 @@ def _into_target(
     return model, [key for key in trees.flatten(model.variables) if key not in taken]
 
 
-def refuse_inside(source: Model | files.Location, out: files.Path) -> None:
+def refuse_inside(source: Model | files.Location | None, out: files.Path) -> None:
     """Refuses a source that the run would replace, since the run could then never resume."""
     if isinstance(source, str | os.PathLike) and (path := files.locate(source)).exists():
         within = paths.prefixes(files.real(path))
@@ -104,6 +128,6 @@ def refuse_inside(source: Model | files.Location, out: files.Path) -> None:
             files.real(out) + name in within for name in ("/best", "/last", "/checkpoints")
         ):
             raise JaxresError(
-                f"--from {os.fspath(source)} is part of --out {out}, which the run would replace. Choose another "
+                f"{os.fspath(source)} is part of --out {out}, which the run would replace. Choose another "
                 "--out. To resume a run, repeat its own command."
             )

@@ -7,7 +7,7 @@ from support import flat, gap
 
 import jaxres
 from jaxres.training import optimizers, rates
-from jaxres.training.config import Update
+from jaxres.training.config import Recipe, Update
 
 pytestmark = pytest.mark.xdist_group("pytorch-step")
 
@@ -44,7 +44,12 @@ def test_the_default_optimiser_is_adamw(theirs, monkeypatch):
     adam, model = optax.scale_by_adam, theirs["before"]
     # PyTorch's side has a large epsilon, without which a first step shows only each gradient's sign.
     monkeypatch.setattr(optax, "scale_by_adam", lambda **more: adam(eps=1e-3, **more))
-    adamw = optimizers.adamw(model, lambda _: 0.01, 0.1, {"**": 1.0}, rates.first_steps(model, Update(), {}))
+    adamw = optimizers.build(
+        model,
+        Recipe(optimizer="adamw", weight_decay=0.1, decay_scale={"**": 1.0}),
+        lambda _: 0.01,
+        rates.first_steps(model, Update(), {}),
+    )
     after, _ = stepped(theirs, adamw)
     for key, expected in flat(theirs["after"].variables).items():
         np.testing.assert_allclose(after[key], expected, atol=1e-4, err_msg=key)

@@ -38,8 +38,12 @@ def test_the_defaults_learn_move_every_layer_and_save_the_best_model(tiny, photo
         "best",
         "last",
         "metrics.jsonl",
+        "report.html",
         "result.json",
+        "review.json",
         "run.json",
+        "steps.jsonl",
+        "tensorboard",
     ]
     assert "top1 100.00%" in run._repr_html_()
 

@@ -34,6 +34,7 @@ class Conventions:
     imagenet: bool = True
     assumed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     depths: tuple[int, ...] | None = None
+    multi_label: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,13 @@
 """Writing a model as one safetensors file, which `graphs/safetensors.py` reads back."""
 
-import base64
 import json
 
 import numpy as np
 import safetensors.numpy
 
 from jaxres import console, files
-from jaxres.checkpoint import model_folder
+from jaxres.formats import metadata
 from jaxres.formats.exporters import timm_layout
-from jaxres.formats.graphs.safetensors import VERSION
 from jaxres.model import Model
 from jaxres.surgery import trees
 
@@ -21,16 +19,7 @@ def write(model: Model, path: files.Path) -> None:
     """
     graph = model.require_graph("export to safetensors")
     tensors = {key: trees.to_numpy(leaf) for key, leaf in trees.flatten(model.variables).items()}
-    described = model_folder.describe(model)
-    stated = {
-        "classes": described["classes"],
-        "preprocessing": described["preprocessing"],
-        "jaxres_version": VERSION,
-    }
-    if model.preprocessing.mean_image is not None:  # As a tensor it would fail PyTorch's strict loading.
-        image = np.asarray(model.preprocessing.mean_image, "<f4")
-        stated["mean_image"] = {"shape": image.shape, "float32": base64.b64encode(image.tobytes()).decode()}
-
+    stated: dict[str, object] = {}
     try:
         layout = timm_layout.convert(graph, tensors)
     except timm_layout.NotTimmError as reason:
@@ -50,9 +39,13 @@ def write(model: Model, path: files.Path) -> None:
             console.say(f"For the same logits, give timm.create_model {given}.")
 
     stated["jaxres_graph"] = graph.to_json()
-    metadata = {"format": kind} | {key: json.dumps(value) for key, value in stated.items()}
+    texts = (
+        {"format": kind}
+        | metadata.describe(model)
+        | {key: json.dumps(value) for key, value in stated.items()}
+    )
     data = safetensors.numpy.save(
-        {name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata
+        {name: np.asarray(array, order="C") for name, array in tensors.items()}, texts
     )
     with files.writing(path):
         path.write_bytes(data)

@@ -1,24 +1,16 @@
 """The network in the metadata of a safetensors file that jaxres exported."""
 
-import base64
 import json
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxres import settings
 from jaxres.errors import JaxresError, brief
-from jaxres.formats import assemble
-from jaxres.formats.dialects.dialect import Conventions
+from jaxres.formats import assemble, metadata
 from jaxres.formats.network import Network
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph import weights
 from jaxres.graph.graph import IMAGE, Graph
-from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
-
-VERSION = 1
 
 
 def translate(file: TensorFile, hints: Hints) -> Network:
@@ -31,18 +23,14 @@ def translate(file: TensorFile, hints: Hints) -> Network:
         raise JaxresError(f"its metadata is not as jaxres writes it ({brief(error)})") from error
 
 
-def _network(file: TensorFile, metadata: Mapping[str, str]) -> Network:
+def _network(file: TensorFile, texts: Mapping[str, str]) -> Network:
     def stated(key: str) -> Any:
-        return json.loads(metadata.get(key, "null"))
+        return json.loads(texts.get(key, "null"))
 
-    if stated("jaxres_version") != VERSION:
-        raise JaxresError(f"its format is not version {VERSION}, so it needs a newer jaxres")
-    graph, fields = Graph.from_json(stated("jaxres_graph")), stated("preprocessing")
-    if image := stated("mean_image"):
-        fields["mean_image"] = np.frombuffer(base64.b64decode(image["float32"]), "<f4").reshape(
-            image["shape"]
-        )
-    preprocessing = settings.check(Preprocessing, fields)
+    conventions = metadata.conventions(texts)
+    if conventions is None:
+        raise ValueError("it states no version")
+    graph, preprocessing = Graph.from_json(stated("jaxres_graph")), conventions.preprocessing
     if graph.inputs[IMAGE][-1] != preprocessing.bands or not graph.outputs:
         raise ValueError("the graph's input or output is wrong")
     graph.slice(graph.outputs)
@@ -53,8 +41,6 @@ def _network(file: TensorFile, metadata: Mapping[str, str]) -> Network:
         for key, name in names.items()
         if name in file.entries
     }
-    classes = settings.check(list[str] | None, stated("classes"), "classes")
-    conventions = Conventions(preprocessing=preprocessing, classes=classes, imagenet=False)
     used = set(names.values())
     others = [name for name in file.entries if name not in used]
     return Network("jaxres", graph, assemble.check(graph, found, preprocessing.size), conventions, others)

@@ -1,0 +1,167 @@
+"""Data as a list of files with their labels."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import posixpath
+import re
+import unicodedata
+
+import numpy as np
+
+from jaxres import console, files
+from jaxres.data import examples, images, tables
+from jaxres.data.examples import Examples
+from jaxres.errors import JaxresError, some
+from jaxres.settings import Layout
+from jaxres.surgery import classes as class_names
+
+_MOST_NAMED = 20
+_LISTING_THREADS = 32
+
+
+def read(path: files.Path, layout: Layout) -> dict[str, Examples]:
+    """The listed images by split, or under "" if the list has no such column."""
+    table = tables.read(path, layout)
+    labels, classes = _labels(path, table, layout.multi_label)
+    root = _root(path, table.paths, layout.root)
+    names = _existing(root, table.paths)
+    found = np.array([bool(name) for name in names])
+    if not found.all():
+        _report_missing(path, table, root, np.flatnonzero(~found), layout.skip_missing and found.any())
+
+    def fetch(name: str) -> bytes:
+        return images.read_bytes(_joined(root, name))
+
+    listed = Examples(str(path), names, labels, classes, fetch, True)
+    if not table.splits:
+        return {"": listed if found.all() else listed.take(found)}
+    splits = np.array(table.splits)
+    return {
+        split: dataclasses.replace(listed.take(found & (splits == split)), origin=f"{path} ({split})")
+        for split in sorted(set(splits[found].tolist()))
+    }
+
+
+def _labels(path: files.Path, table: tables.Table, several: bool | None) -> tuple[np.ndarray, list[str]]:
+    counts = collections.Counter(table.labels)
+    parts = _parts(list(counts), several)
+    if several is None and any(len(names) > 1 for names in parts.values()):
+        example = next(names for names in parts.values() if len(names) > 1)
+        console.say(
+            f"An image of {path} may have several classes, such as {some(list(example))}. "
+            "If each label is one class, pass --no-multi-label."
+        )
+        several = True
+    if not several and (odd := {cell for cell, names in parts.items() if len(names) != 1}):
+        lines = [str(line) for line, cell in zip(table.lines, table.labels, strict=True) if cell in odd]
+        raise JaxresError(
+            f"{path} does not give exactly one label on line{'s' * (len(lines) > 1)} {some(lines, _MOST_NAMED)}. "
+            "Correct or remove them; if an image may have any number of classes, pass --multi-label."
+        )
+
+    # "Cat" and "cat" are one class, which keeps its commonest spelling.
+    spelling: dict[str, str] = {}
+    for cell, _ in counts.most_common():
+        for name in parts[cell]:
+            spelling.setdefault(name.casefold(), name)
+    classes = class_names.in_order(list(spelling.values()))
+    places = {name.casefold(): index for index, name in enumerate(classes)}
+    rows = examples.label_rows([[places[name.casefold()] for name in parts[cell]] for cell in counts])
+    row_of = {cell: index for index, cell in enumerate(counts)}
+    labels = rows[np.fromiter(map(row_of.__getitem__, table.labels), np.int32, len(table.labels))]
+    return labels if several else labels[:, 0], classes
+
+
+def _parts(cells: list[str | tuple[str, ...]], several: bool | None) -> dict[object, tuple[str, ...]]:
+    """The classes in each distinct cell. A comma or a space parts them only where that is plain."""
+    texts = [cell for cell in cells if isinstance(cell, str)]
+
+    def split(text: str, separator: str) -> list[str]:
+        listed = text.removeprefix("[").removesuffix("]")
+        return [name for part in re.split(separator, listed) if (name := part.strip(" '\""))]
+
+    def are_known(names: list[str]) -> bool:
+        return len(names) > 1 and all(name in alone or class_names.is_number(name) for name in names)
+
+    separator, alone = None, set(texts)
+    for candidate in ("[;|]", ",", r"\s") if several is not False else ():
+        parted = [split(text, candidate) for text in texts if re.search(candidate, text)]
+        # "hot dog" beside "hot" and "dog" proves little, so most such cells must be made of known classes.
+        if parted and (several or candidate == "[;|]" or 2 * sum(map(are_known, parted)) > len(parted)):
+            separator = candidate
+            break
+    found = {text: split(text, separator) if separator else [text] * bool(text) for text in texts}
+    return {cell: tuple(map(_name, found[cell] if isinstance(cell, str) else cell)) for cell in cells}
+
+
+def _name(label: str) -> str:
+    """A spreadsheet or pandas writes the class 3 as 3.0."""
+    return unicodedata.normalize("NFC", re.sub(r"^(\d+)\.0+$", r"\1", label))
+
+
+def _root(path: files.Path, listed: list[str], given: str | None) -> files.Path:
+    """The folder that was given, or else the usual place in which most of the first files are."""
+    if given:
+        if not files.locate(given).is_dir():
+            raise JaxresError(
+                f"--root {given} is not a folder. Name the folder that the paths in {path} start from."
+            )
+        return files.locate(given)
+    usual = (path.parent, path.parent / path.stem, path.parent / "images", files.Path("."))
+    sample = listed[:5] + listed[-5:]
+    return max(usual, key=lambda root: sum(map(bool, _existing(root, sample))))
+
+
+def _joined(root: files.Path, name: str) -> files.Path:
+    return files.locate(name) if "://" in name or name.startswith("~/") else root / name
+
+
+def _existing(root: files.Path, listed: list[str]) -> list[str]:
+    """Each entry's file, or "". Folders are listed once each: asking for a million files takes minutes."""
+    found = [name.replace("\\", "/") for name in listed]
+    by_folder = collections.defaultdict(list)
+    for index, name in enumerate(found):
+        by_folder[name[: name.rfind("/") + 1]].append(index)
+
+    def contents(folder: str) -> list[str]:
+        try:
+            return files.names(_joined(root, folder))
+        except (OSError, ValueError):
+            return []
+
+    with concurrent.futures.ThreadPoolExecutor(_LISTING_THREADS) as threads:
+        mapped = threads.map if files.is_remote(root) else map
+        for folder, names in zip(by_folder, mapped(contents, by_folder), strict=True):
+            exact, near = set(names), None
+            for index in by_folder[folder]:
+                if (name := found[index][len(folder) :]) not in exact:
+                    near = near or _by_other_spellings(names)
+                    match = near.get(_folded(name))
+                    found[index] = folder + match if match else ""
+    return found
+
+
+def _by_other_spellings(names: list[str]) -> dict[str, str]:
+    """The images under their names in another case, and without their suffix, where that leaves no doubt."""
+    spellings = collections.defaultdict(list)
+    for name in filter(images.is_named, names):
+        for spelling in (name, posixpath.splitext(name)[0]):
+            spellings[_folded(spelling)].append(name)
+    return {"": ""} | {spelling: same[0] for spelling, same in spellings.items() if len(same) == 1}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _report_missing(
+    path: files.Path, table: tables.Table, root: files.Path, missing: np.ndarray, skip: bool
+) -> None:
+    named = ", ".join(f"line {table.lines[i]}: {table.paths[i] or '(empty)'}" for i in missing[:_MOST_NAMED])
+    more = f", and {len(missing) - _MOST_NAMED:,} more" * (len(missing) > _MOST_NAMED)
+    problem = f"{len(missing):,} of the {len(table.lines):,} files in {path} are missing from {root}: {named}{more}."
+    if not skip:
+        rest = ", or pass --skip-missing to leave them out" * (len(missing) < len(table.lines))
+        raise JaxresError(f"{problem} Give the folder that the paths start from with --root{rest}.")
+    console.say(f"{problem} They are left out.")

@@ -1,0 +1,141 @@
+"""Data that a Python program holds: a pair of arrays, or any indexable set of (image, label)."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxres import console, files
+from jaxres.data import examples, images, loader
+from jaxres.data.examples import Examples
+from jaxres.errors import JaxresError, brief, some
+from jaxres.surgery import classes as class_names
+
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "x"), ("label", "labels", "target", "y")
+KINDS = (
+    "Give a folder, a list file, tfds:NAME, (images, labels), an indexable set of (image, label), or an "
+    "iterable of such batches."
+)
+
+
+def pair(item: Any) -> tuple[Any, Any]:
+    """The image and the label of an example or of a batch."""
+    if isinstance(item, Mapping):
+        found = [next((key for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
+        if None in found:
+            raise JaxresError(
+                f"The data has the keys {some(list(map(str, item)))}. Call them image and label."
+            )
+        return item[found[0]], item[found[1]]
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return item[0], item[1]
+    raise JaxresError(
+        f"The data holds a {type(item).__name__} where an image and its label should be. {KINDS}"
+    )
+
+
+def is_indexable(data: Any) -> bool:
+    """Whether the data gives single examples by number. A list of batches does not."""
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        return False
+    return _is_columns(data) or not len(data) or len(getattr(pair(data[0])[0], "shape", ())) < 4
+
+
+def read(data: Any) -> Examples:
+    """The examples of a pair of arrays, or of an indexable set."""
+    if _is_columns(data):
+        pictures, given = pair(data)
+        if len(pictures) != len(given):
+            raise JaxresError(
+                f"The data has {len(pictures)} images and {len(given)} labels. Give one for each."
+            )
+        picture: Callable[[int], Any] = pictures.__getitem__
+    else:
+        given, picture = _labels_of(data), lambda index: pair(data[index])[0]
+    if not len(given):
+        raise JaxresError(f"The data is empty. {KINDS}")
+    labels, classes = _numbered(given, _class_names(data))
+    names = [f"image {index}" for index in range(len(labels))]
+    return Examples("the data", names, labels, classes, lambda name: _stored(picture(int(name[6:]))), True)
+
+
+def channels_last(array: np.ndarray) -> np.ndarray:
+    """An image or a batch as height x width x bands, where PyTorch has the bands first."""
+    first = array.ndim >= 3 and array.shape[-3] <= 4 < array.shape[-1]
+    return np.moveaxis(array, -3, -1) if first else array
+
+
+def flagged(rows: np.ndarray) -> np.ndarray:
+    """The labels of rows that have a 1 for each of an image's classes."""
+    if rows.ndim != 2 or not np.isin(rows, (0, 1)).all():
+        raise JaxresError(
+            f"The labels are {rows.dtype} {rows.shape}. Give a class for each image, or a row with a 0 or a 1 "
+            "for each class."
+        )
+    return examples.label_rows([np.flatnonzero(row).tolist() for row in rows])
+
+
+def _is_columns(data: Any) -> bool:
+    """Whether it is (images, labels), and not a set of two examples."""
+    if isinstance(data, Mapping):
+        return True
+    if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[0], Mapping):
+        return False
+    return not isinstance(data[0], tuple) and all(hasattr(column, "__len__") for column in data)
+
+
+def _labels_of(data: Any) -> Any:
+    """A torchvision set lists its labels. Of any other, every example has to be read once."""
+    listed, sample = getattr(data, "targets", None), range(0, len(data), max(len(data) // 16, 1))
+    if listed is not None and len(listed) == len(data):
+        if all(np.array_equal(listed[index], pair(data[index])[1]) for index in sample):
+            return listed
+    labels = []
+    with console.progress("Reading labels", len(data)) as show:
+        for label in loader.parallel(lambda index: pair(data[index])[1], range(len(data)), None):
+            labels.append(label)
+            show(len(labels), "")
+    return labels
+
+
+def _class_names(data: Any) -> list[str]:
+    """As torchvision, Hugging Face's datasets or TFDS give them."""
+    features = getattr(getattr(data, "dataset_info", data), "features", None) or {}
+    feature = next((features[key] for key in _LABEL_KEYS if key in features), None)
+    names = getattr(data, "classes", None)
+    return [str(name) for name in (getattr(feature, "names", ()) if names is None else names)]
+
+
+def _numbered(given: Any, known: list[str]) -> tuple[np.ndarray, list[str]]:
+    if not hasattr(given, "shape") and isinstance(given[0], list | tuple | set):
+        lengths, values = {len(own) for own in given}, {value for own in given for value in own}
+        if len(lengths) > 1 or not values <= {0, 1}:  # Each image's classes, and not rows of flags.
+            flat, classes = _numbered(np.array([value for own in given for value in own]), known)
+            return examples.label_rows(np.split(flat, np.cumsum([len(own) for own in given])[:-1])), classes
+    try:
+        labels = np.asarray(given)
+    except ValueError as error:
+        raise JaxresError(f"The labels differ in shape ({brief(error)}). Give one for each image.") from error
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.ndim > 1:
+        rows = flagged(labels)
+        one_hot = rows.shape[1] == 1 and (rows >= 0).all()
+        return rows[:, 0] if one_hot else rows, known or [str(index) for index in range(labels.shape[1])]
+    if labels.dtype.kind in "fb":
+        if not (np.isfinite(labels).all() and (labels % 1 == 0).all()):
+            raise JaxresError("Some labels are fractions or NaN. Give each image a class number or a name.")
+        labels = labels.astype(np.int64)
+    if known and labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < len(known):
+        return labels.astype(np.int32), known
+    distinct, inverse = np.unique(labels.astype(str), return_inverse=True)
+    classes = class_names.in_order(distinct.tolist())
+    places = {name: index for index, name in enumerate(classes)}
+    return np.array([places[name] for name in distinct], np.int32)[inverse], classes
+
+
+def _stored(picture: Any) -> images.Stored:
+    if isinstance(picture, str | os.PathLike):
+        return images.read_bytes(files.locate(picture))
+    return picture if isinstance(picture, bytes | Image.Image) else channels_last(np.asarray(picture))

@@ -1,0 +1,223 @@
+"""Reading a list file, a CSV or a TSV as people save them: which rows are data, and which columns are meant."""
+
+import collections
+import csv
+import dataclasses
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from jaxres import files
+from jaxres.data import folders, images
+from jaxres.errors import JaxresError, brief, some, suggestion
+from jaxres.settings import Layout
+
+Row = tuple[int, list[str]]
+"""A line number, and that line's cells."""
+
+_LARGEST = 4 << 30
+_SAMPLED = 500
+_PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "image", "img", "imagepath", "id", "name"}
+_LABEL_NAMES = (
+    ("label", "labels"),
+    ("class", "classes", "class name", "classname", "label name", "category", "target", "tags"),
+    ("class id", "label id", "category id", "class index", "y"),
+)
+_SPLIT_OF = {word: split for split, spellings in folders.SPLITS.items() for word in spellings}
+_ENDS_PATH = re.compile(
+    rf"(.+?(?:{'|'.join(map(re.escape, images.SUFFIXES))}))[\"']?(?:\s+(.*))?", re.IGNORECASE
+)
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+_EXAMPLE = "Give an image's path and its label on each line, such as `cats/1.jpg 0` or `cats/1.jpg,cat`."
+
+
+@dataclasses.dataclass
+class Table:
+    """The entries of a list.
+
+    Attributes:
+        lines: each entry's line number.
+        labels: each entry's cell; where each class has a column, the names of those that are set.
+        splits: each entry's "train", "val" or "test", if a column says so.
+    """
+
+    lines: list[int] = dataclasses.field(default_factory=list)
+    paths: list[str] = dataclasses.field(default_factory=list)
+    labels: list[str | tuple[str, ...]] = dataclasses.field(default_factory=list)
+    splits: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Columns:
+    """Where the data starts, and the places of its cells. `flags` names the columns of single classes."""
+
+    first_line: int
+    width: int
+    path: int
+    label: int | None
+    flags: dict[int, str]
+    split: int | None
+
+
+def read(path: files.Path, layout: Layout) -> Table:
+    """Reads the entries. Titles, a header, comments and empty rows are passed over."""
+    text = _text(path)
+    head = "".join(
+        itertools.islice((line for line in io.StringIO(text[:1_000_000]) if line.strip()), _SAMPLED)
+    )
+    try:
+        separator = _separator(head)
+        columns = _columns(path, list(itertools.islice(_rows(text[:1_000_000], separator), _SAMPLED)), layout)
+        return _entries(path, _rows(text, separator), columns)
+    except csv.Error as error:
+        raise JaxresError(
+            f"{path} is not a table ({brief(error)}). Close any open quotes. {_EXAMPLE}"
+        ) from error
+
+
+def _text(path: files.Path) -> str:
+    if path.stat().length > _LARGEST:
+        raise JaxresError(f"{path} is over 4 GB, too large for a list of images. Check the path.")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise JaxresError(f"{path} is a spreadsheet. Save it as CSV, and name that file.")
+    if path.suffix.lower() in (".zip", ".gz", ".tgz", ".tar"):
+        raise JaxresError(f"{path} is an archive. Unpack it, and name the folder or the list inside.")
+    return files.read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _separator(head: str) -> str:
+    """The one that cuts the most lines into an image's name and more. A space stands for a list file."""
+
+    def score(separator: str) -> tuple[int, int]:
+        rows = [cells for _, cells in _rows(head, separator) if sum(map(bool, cells)) > 1]
+        return sum(any(map(images.is_named, cells)) for cells in rows), len(rows)
+
+    return max("\t,;| ", key=score)
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    lines = (match[0] for match in re.finditer(".*\n?", text))  # A StringIO would take four bytes a letter.
+    if separator == " ":
+        rows: Iterable[Row] = enumerate(map(_path_and_label, lines), 1)
+    else:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return (row for row in rows if any(row[1]) and not row[1][0].startswith("# "))
+
+
+def _path_and_label(line: str) -> list[str]:
+    """Both may hold spaces, so the path ends with the image's suffix, or else before the last word."""
+    cells = line.strip().rsplit(None, 1)
+    if cells and not images.is_named(cells[0]) and (match := _ENDS_PATH.fullmatch(line.strip())):
+        return [match[1].lstrip("\"'"), (match[2] or "").strip("\"'")]
+    return cells
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
+
+
+def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
+    filled = [row for row in rows if sum(map(bool, row[1])) > 1 or any(map(images.is_named, row[1]))]
+    named = collections.Counter(
+        i for _, cells in filled for i, cell in enumerate(cells) if images.is_named(cell)
+    )
+    if named:
+        start = next(n for n, (_, cells) in enumerate(filled) if any(map(images.is_named, cells)))
+    else:  # The paths have no suffix, so only a header can show where they start.
+        words = {_plain(layout.path_column)} if layout.path_column else _PATH_WORDS
+        heads = (
+            n + 1 for n, (_, cells) in enumerate(filled) if any(_has_word(cell, words) for cell in cells)
+        )
+        start = next(heads, 0)
+    if start >= len(filled):
+        raise JaxresError(f"{path} lists no images. {_EXAMPLE}")
+    body = [cells for _, cells in filled[start:]]
+    width = collections.Counter(map(len, body)).most_common(1)[0][0]
+    header = [*(filled[start - 1][1] if start else ()), *[""] * width][:width]
+    values = [{cells[i] for cells in body if i < len(cells)} for i in range(width)]
+
+    if layout.path_column:
+        at = _named(path, header, layout.path_column, "--path-column")
+    elif named:
+        # Of a file's name and its path, the path is meant.
+        at = max(named, key=lambda i: (named[i], i < width and sum(map(len, values[i]))))
+    else:
+        at = next((i for i, name in enumerate(header) if _has_word(name, _PATH_WORDS)), 0)
+    others = [i for i in range(width) if i != at and any(values[i])]
+    splits = (i for i in others if {value.casefold() for value in values[i]} <= _SPLIT_OF.keys())
+    split = next(splits, None) if len(others) > 1 else None
+    label, flags = _label_columns(
+        path, header, values, [i for i in range(width) if i not in (at, split)], layout
+    )
+    return _Columns(filled[start][0], width, at, label, flags, split)
+
+
+def _has_word(name: str, words: set[str]) -> bool:
+    return _plain(name) in words or not words.isdisjoint(_plain(name).split())
+
+
+def _named(path: files.Path, header: list[str], name: str, flag: str) -> int:
+    plain = [_plain(cell) for cell in header]
+    if _plain(name) in plain:
+        return plain.index(_plain(name))
+    if name.isdecimal() and 1 <= int(name) <= len(header):
+        return int(name) - 1
+    known = f"one of {some([cell for cell in header if cell], 10)}, or " if any(header) else ""
+    raise JaxresError(
+        f"{path} has no column '{name}'.{suggestion(name, header)} Give {flag} {known}a number from 1."
+    )
+
+
+def _label_columns(
+    path: files.Path, header: list[str], values: list[set[str]], others: list[int], layout: Layout
+) -> tuple[int | None, dict[int, str]]:
+    if layout.label_column:
+        return _named(path, header, layout.label_column, "--label-column"), {}
+    for names in _LABEL_NAMES:
+        if len(found := [i for i in others if _plain(header[i]) in names]) == 1:
+            return found[0], {}
+    # pandas writes its index as a first column without a name.
+    others = [i for i in others if any(values[i]) and (header[i] or i or not any(header))]
+    if len(others) == 1:
+        return others[0], {}
+    if not others:
+        raise JaxresError(f"{path} has paths but no labels. {_EXAMPLE}")
+    if all(header[i] and {value.casefold() for value in values[i]} <= _FLAGS.keys() for i in others):
+        return None, {i: header[i] for i in others}
+    raise JaxresError(
+        f"{path} has several columns that could be the labels: {some([header[i] or str(i + 1) for i in others], 10)}. "
+        "Name one with --label-column."
+    )
+
+
+def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
+    table, odd = Table(), []
+    shared: dict[str | tuple[str, ...], str | tuple[str, ...]] = {}  # One object for each distinct label.
+    last = max(columns.width, columns.path + 1)
+    for line, cells in rows:
+        if line < columns.first_line:
+            continue
+        if len(cells) != last:
+            if any(cells[last:]):
+                odd.append(str(line))
+            cells = [*cells, *[""] * last][:last]
+        label: str | tuple[str, ...]
+        if columns.label is not None:
+            label = cells[columns.label]
+        else:
+            label = tuple(name for i, name in columns.flags.items() if _FLAGS.get(cells[i].casefold()))
+            odd += [str(line)] * any(cells[i].casefold() not in _FLAGS for i in columns.flags)
+        if columns.split is not None:
+            table.splits.append(_SPLIT_OF.get(cells[columns.split].casefold(), ""))
+            odd += [str(line)] * (not table.splits[-1])
+        table.lines.append(line)
+        table.paths.append(cells[columns.path])
+        table.labels.append(shared.setdefault(label, label))
+    if odd:
+        raise JaxresError(
+            f"Lines {some(odd, 10)} of {path} do not fit the columns of the others. Correct them, and put "
+            "quotes around a cell that holds the separator."
+        )
+    return table

@@ -1,0 +1,84 @@
+"""TensorBoard's logs.
+
+The files are written whole and never appended to, which object stores cannot do, and on the loop's own thread.
+"""
+
+import io
+import struct
+import time
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tensorboardX.proto import event_pb2, summary_pb2
+
+from jaxres import files
+from jaxres.formats.readers.tf_table import checksum
+from jaxres.pictures import visible
+from jaxres.training.progress import Record, Watcher
+
+_SECONDS_BETWEEN_WRITES = 10
+_LARGEST_FILE = 1 << 20
+_COLUMNS, _TILE = 4, 128
+
+
+class EventLog(Watcher):
+    """Logs every record's figures, and the augmented images of the first step and after each validation."""
+
+    def __init__(self, folder: files.Path) -> None:
+        self._folder, self._wants_images, self._written = folder, True, time.monotonic()
+        self._begin_file()
+
+    def start(self, step: int) -> None:
+        # This makes TensorBoard forget what a killed run logged after its last checkpoint.
+        self._add(step=step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+
+    def before_step(self, step: int, images: np.ndarray, state: Any) -> None:
+        if self._wants_images:
+            self._wants_images = False
+            self._add(
+                step=step, summary=summary_pb2.Summary(value=[{"tag": "inputs", "image": _sheet(images)}])
+            )
+
+    def record(self, record: Record) -> None:
+        part = "val" if "val" in record else "train"
+        figures = {f"{part}/{name}": value for name, value in record[part].items() if name != "count"}
+        figures |= {"train/lr": record["lr"]} if "lr" in record else {}
+        values = [{"tag": tag, "simple_value": value} for tag, value in figures.items()]
+        self._add(step=record["step"], summary=summary_pb2.Summary(value=values))
+        self._wants_images |= part == "val"
+        if part == "val" or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
+            self.close()
+
+    def close(self) -> None:
+        with files.writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._path.write_bytes(bytes(self._data))
+        self._written = time.monotonic()
+        if len(self._data) > _LARGEST_FILE:
+            self._begin_file()
+
+    def _begin_file(self) -> None:
+        self._path, self._data = self._folder / f"events.out.tfevents.{time.time():.6f}.jaxres", bytearray()
+        self._add(file_version="brain.Event:2")
+
+    def _add(self, **fields: Any) -> None:
+        event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()
+        for part in (struct.pack("<Q", len(event)), event):
+            self._data += part + struct.pack("<I", checksum(part))
+
+
+def _sheet(images: np.ndarray) -> dict[str, Any]:
+    """The first images of a batch side by side."""
+    shown = images[: _COLUMNS**2]
+    sheet = Image.new("RGB", (_TILE * min(len(shown), _COLUMNS), _TILE * -(-len(shown) // _COLUMNS)))
+    for index, image in enumerate(shown):
+        row, column = divmod(index, _COLUMNS)
+        sheet.paste(visible(image).resize((_TILE, _TILE)), (column * _TILE, row * _TILE))
+    sheet.save(encoded := io.BytesIO(), "PNG", compress_level=1)
+    return {
+        "height": sheet.height,
+        "width": sheet.width,
+        "colorspace": 3,
+        "encoded_image_string": encoded.getvalue(),
+    }

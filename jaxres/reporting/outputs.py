@@ -1,0 +1,65 @@
+"""Predictions as CSV and features as .npy, written as they come. A file appears only when it is whole."""
+
+import contextlib
+import csv
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxres import files
+
+
+@contextlib.contextmanager
+def table(path: files.Path, overwrite: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function that adds a prediction. The byte order mark tells Excel that the file is UTF-8."""
+    files.refuse_existing(path, overwrite)
+    with (
+        files.replacing(path) as whole,
+        open(whole, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        writer, started = csv.writer(file), False
+
+        def add(prediction: dict[str, Any]) -> None:
+            nonlocal started
+            row = {key: value for key, value in prediction.items() if not isinstance(value, list)}
+            for place, other in enumerate(prediction.get("top", ())[1:], 2):
+                row |= {f"{key}_{place}": value for key, value in other.items()}
+            if "labels" in prediction:
+                row["labels"] = ";".join(one["label"] for one in prediction["labels"])
+            if not started:
+                writer.writerow(row)
+            writer.writerow(map(_cell, row.values()))
+            started = True
+
+        yield add
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run a text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return (
+        f"'{value}" if re.match(r"[\t\r]|\s*[=+@-]", value) and not re.fullmatch(r"[+-]\d+", value) else value
+    )
+
+
+@contextlib.contextmanager
+def matrix(path: files.Path, overwrite: bool) -> Iterator[Callable[[np.ndarray], None]]:
+    """Gives a function that adds rows."""
+    files.refuse_existing(path, overwrite)
+    with files.replacing(path) as whole, open(whole, "wb") as file:
+        count = 0
+
+        def add(rows: np.ndarray) -> None:
+            nonlocal count
+            count += len(rows)
+            # numpy pads the header so that the first axis can grow in place.
+            file.seek(0)
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, *rows.shape[1:])}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0, 2)
+            file.write(rows.astype("<f4").tobytes())
+
+        yield add

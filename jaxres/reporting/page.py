@@ -1,0 +1,78 @@
+"""One HTML page that shows a run. It has no script and loads nothing."""
+
+import collections
+import importlib.resources
+from typing import Any
+
+import jinja2
+
+from jaxres import console
+from jaxres.reporting import plots
+
+_MOST_IN_A_GRID = 25
+_MOST_CLASS_ROWS = 2000
+_MOST_PAIRS = 15
+
+
+def render(name: str, about: dict[str, Any], records: dict[str, Any], review: dict[str, Any] | None) -> str:
+    """The page for a run's `run.json`, its result or progress, and its review if it has one."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {
+        "percent": "{:.1%}".format,
+        "count": "{:,}".format,
+        "short": _short,
+        "clock": console.clock,
+    }
+    template = environment.from_string(
+        importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    )
+    history = records.get("history", [])
+    return template.render(
+        name=name,
+        about=about,
+        devices=collections.Counter(about["devices"]),
+        result=records.get("metrics"),
+        step=records.get("step", 0),
+        scores=review["metrics"] if review else records.get("metrics"),
+        history=history,
+        curves=plots.curves(history, records.get("logs", [])) if history or records.get("logs") else {},
+        review=review,
+        **(_by_class(review) | _confusion(review) if review else {}),
+    )
+
+
+def _short(number: int) -> str:
+    units = ((1e9, " G"), (1e6, " M"), (1e3, " k"), (1, ""))
+    return next((f"{number / unit:.3g}{suffix}" for unit, suffix in units if number >= 0.9995 * unit), "0")
+
+
+def _by_class(review: dict[str, Any]) -> dict[str, Any]:
+    """The classes that occur or were predicted, weakest first."""
+    rows = [
+        {
+            "number": number,
+            "images": images,
+            "recall": right / images if images else None,
+            "precision": right / predicted if predicted else None,
+            "f1": 2 * right / (images + predicted),
+        }
+        for number, (images, predicted, right) in enumerate(
+            zip(review["images"], review["predicted"], review["right"], strict=True)
+        )
+        if images or predicted
+    ]
+    rows.sort(key=lambda row: (not row["images"], row["f1"]))
+    return {"by_class": rows[:_MOST_CLASS_ROWS], "more_classes": max(len(rows) - _MOST_CLASS_ROWS, 0)}
+
+
+def _confusion(review: dict[str, Any]) -> dict[str, Any]:
+    """A few classes get a grid with names. Many get a picture, and a list of the commonest confusions."""
+    cells = review["confusion"]
+    if cells is None:
+        return {}
+    present = sorted({number for true, predicted, _ in cells for number in (true, predicted)})
+    if len(present) <= _MOST_IN_A_GRID:
+        return {"grid": present, "cells": {(true, predicted): times for true, predicted, times in cells}}
+    pairs = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    picture, span = plots.confusion(cells, len(review["classes"]))
+    return {"matrix": picture, "span": span, "pairs": pairs[:_MOST_PAIRS]}

@@ -1,0 +1,87 @@
+"""The page's charts, as PNG in base64. They hold no text of the user's, so they need no font for it."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.figure import Figure
+
+from jaxres.training.progress import Record
+
+_TRAINING, _VALIDATION = "#8296b0", "#c2410c"
+_MOST_CELLS = 250
+
+
+def curves(history: list[Record], logs: list[Record]) -> dict[str, str]:
+    """The loss, the main score and the learning rate by step, under their titles."""
+    main = "map" if history and "map" in history[0]["val"] else "top1"
+    training = logs or history
+    charts = {}
+    for title, name in (
+        ("Loss", "loss"),
+        ("Mean average precision" if main == "map" else "Top-1 accuracy", main),
+    ):
+        lines = [
+            (
+                "training",
+                _TRAINING,
+                "",
+                [(r["step"], r["train"][name]) for r in training if name in r["train"]],
+            ),
+            (
+                "validation",
+                _VALIDATION,
+                "o" * (len(history) < 40),
+                [(r["step"], r["val"][name]) for r in history],
+            ),
+        ]
+        charts[title] = _chart([line for line in lines if line[-1]], percent=name != "loss")
+    if rates := [(record["step"], record["lr"]) for record in logs if "lr" in record]:
+        charts["Learning rate"] = _chart([("", _TRAINING, "", rates)], percent=False)
+    return charts
+
+
+def confusion(cells: list[list[int]], count: int) -> tuple[str, int]:
+    """The matrix of many classes, with each row as shares; and how many classes one cell stands for."""
+    span = -(-count // _MOST_CELLS)
+    true, predicted, times = np.array(cells).T
+    matrix = np.zeros((-(-count // span),) * 2)
+    np.add.at(matrix, (true // span, predicted // span), times)
+    figure = Figure((6.6, 5.6), layout="constrained")
+    axes = figure.subplots()
+    shares = np.ma.masked_equal(matrix / np.maximum(matrix.sum(1, keepdims=True), 1), 0)
+    end = len(matrix) * span
+    shown = axes.imshow(
+        shares, "viridis_r", "log", vmin=0.005, vmax=1, extent=(0, end, end, 0), interpolation="nearest"
+    )
+    figure.colorbar(
+        shown, label="share of the row's images", format=ticker.PercentFormatter(1, 0), shrink=0.8
+    )
+    axes.set(xlabel="predicted class number", ylabel="true class number")
+    return _png(figure), span
+
+
+def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: bool) -> str:
+    figure = Figure((3.8, 2.6))
+    figure.subplots_adjust(0.17, 0.17, 0.97, 0.96)
+    axes = figure.subplots()
+    for label, colour, marker, points in lines:
+        axes.plot(
+            *zip(*points, strict=True), color=colour, marker=marker, markersize=4, linewidth=1.4, label=label
+        )
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e5e7eb")
+    if percent:
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    if len(lines) > 1:
+        axes.legend(frameon=False, loc="lower right" if percent else "upper right")
+    return _png(figure)
+
+
+def _png(figure: Any) -> str:
+    figure.savefig(encoded := io.BytesIO(), format="png", dpi=150)
+    return base64.b64encode(encoded.getvalue()).decode()
