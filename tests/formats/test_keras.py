@@ -1,6 +1,8 @@
 """Keras's files, as Keras 2 and 3 write them, against Keras's own logits."""
 
 import json
+import pathlib
+import runpy
 import shutil
 import zipfile
 
@@ -126,3 +128,21 @@ def test_links_to_other_files_are_not_followed(tmp_path):
         file.attrs["note"] = json.dumps({})
     outcome = fuzzing.attempt(tmp_path / "weights.h5", 1 << 26)
     assert isinstance(outcome, jaxres.JaxresError) or list(outcome) == ["own"]
+
+
+@pytest.mark.slow
+def test_a_released_model_scores_as_in_keras(real_data, capsys):
+    path = real_data / "checkpoints/keras/cifar10_ResNet20v1_model.029.h5"
+    hints = ("--mean-image", real_data / "checkpoints/caffe/cifar10_mean.binaryproto", "--std", 255, 255, 255)
+    scores, _ = command(capsys, "evaluate", path, real_data / "cifar10/test", *hints)
+    print(scores)
+    assert abs(scores["top1"] - 0.7541) <= 0.0005
+
+
+@pytest.mark.slow
+def test_released_weights_fill_a_users_network_and_score_as_published(real_data, tmp_path, capsys):
+    experiment = runpy.run_path(pathlib.Path(__file__).parents[2] / "experiments/own_network.py")
+    experiment["main"](real_data / "checkpoints/keras/cifar10-resnet20.h5", tmp_path)
+    scores, _ = command(capsys, "evaluate", tmp_path, real_data / "cifar10/test")
+    print(scores)
+    assert abs(scores["top1"] - 0.9152) <= 0.003
