@@ -1,7 +1,7 @@
 """A set of labelled images, wherever they are kept."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Examples:
         return dataclasses.replace(self, labels=table[self.labels], classes=classes)
 
 
-def label_rows(members: Sequence[Sequence[int]]) -> np.ndarray:
+def label_rows(members: Sequence[Collection[int]]) -> np.ndarray:
     """The labels of multi-label examples, from each one's classes."""
     rows = np.full((len(members), max(1, max(map(len, members), default=0))), -1, np.int32)
     for row, own in zip(rows, members, strict=True):

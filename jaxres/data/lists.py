@@ -28,7 +28,7 @@ def read(path: files.Path, layout: Layout) -> dict[str, Examples]:
     names = _existing(root, table.paths)
     found = np.array([bool(name) for name in names])
     if not found.all():
-        _report_missing(path, table, root, np.flatnonzero(~found), layout.skip_missing and found.any())
+        _report_missing(path, table, root, np.flatnonzero(~found), layout.skip_missing and any(found))
 
     def fetch(name: str) -> bytes:
         return images.read_bytes(_joined(root, name))

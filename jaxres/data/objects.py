@@ -88,10 +88,11 @@ def _is_columns(data: Any) -> bool:
 
 def _labels_of(data: Any) -> Any:
     """A torchvision set lists its labels. Of any other, every example has to be read once."""
-    listed, sample = getattr(data, "targets", None), range(0, len(data), max(len(data) // 16, 1))
-    if listed is not None and len(listed) == len(data):
-        if all(np.array_equal(listed[index], pair(data[index])[1]) for index in sample):
-            return listed
+    listed: Any = getattr(data, "targets", None)
+    sample = range(0, len(data), max(len(data) // 16, 1))
+    whole = listed is not None and len(listed) == len(data)
+    if whole and all(np.array_equal(listed[index], pair(data[index])[1]) for index in sample):
+        return listed
     labels = []
     with console.progress("Reading labels", len(data)) as show:
         for label in loader.parallel(lambda index: pair(data[index])[1], range(len(data)), None):

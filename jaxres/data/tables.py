@@ -142,7 +142,7 @@ def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
         at = _named(path, header, layout.path_column, "--path-column")
     elif named:
         # Of a file's name and its path, the path is meant.
-        at = max(named, key=lambda i: (named[i], i < width and sum(map(len, values[i]))))
+        at = max(named, key=lambda i: (named[i], sum(map(len, values[i])) if i < width else 0))
     else:
         at = next((i for i, name in enumerate(header) if _has_word(name, _PATH_WORDS)), 0)
     others = [i for i in range(width) if i != at and any(values[i])]

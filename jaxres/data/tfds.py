@@ -127,7 +127,7 @@ def _read(found: _Set, name: str, split: str) -> Examples:
 
     info, origin = found.builder.info, f"{PREFIX}{name}:{split}"
     try:
-        wanted = split.replace("all", "+".join(info.splits)) if split == "all" else split
+        wanted = "+".join(info.splits) if split == "all" else split
         parts = info.splits[wanted].file_instructions
     except (KeyError, ValueError, AssertionError) as error:
         raise JaxresError(
@@ -182,9 +182,9 @@ def _index(found: _Set, path: files.Path, count: int) -> tuple[np.ndarray, np.nd
         key = hashlib.sha256(ascii((files.real(path), stat.length, stat.mtime, found.label)).encode())
         cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         cached = files.locate(cache) / "jaxres" / "tfds" / f"{key.hexdigest()[:32]}.npz"
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            with cached.open("rb") as file, np.load(file) as arrays:
-                return arrays["places"], arrays["labels"]
+        unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+        with contextlib.suppress(*unusable), cached.open("rb") as file, np.load(file) as arrays:
+            return arrays["places"], arrays["labels"]
         records = shards.scan(path, found.kind)
         scanned = [
             (place, list(_features(record)[found.label].int64_list.value)) for place, record in records

@@ -26,14 +26,14 @@ def of(model: Model, data: Pass, scores: Scores) -> dict[str, Any]:
     rows, count = scores.rows, model.num_classes
     if "flags" in rows:
         flags, found = rows["flags"], rows["logits"] > 0
-        totals, confusion = (flags.sum(0), found.sum(0), (flags & found).sum(0)), None
+        totals, confusion = [flags.sum(0), found.sum(0), (flags & found).sum(0)], None
         others = np.where(flags, -np.inf, rows["logits"])
         predicted, probability = others.argmax(1), np.exp(-np.logaddexp(0, -others.max(1)))
         wrong = probability > 0.5
     else:
         label, predicted, probability = rows["label"], rows["predicted"], rows["probability"]
         wrong = label != predicted
-        totals = tuple(np.bincount(values, minlength=count) for values in (label, predicted, label[~wrong]))
+        totals = [np.bincount(values, minlength=count) for values in (label, predicted, label[~wrong])]
         pairs, times = np.unique(np.stack([label, predicted], 1), axis=0, return_counts=True)
         confusion = np.column_stack([pairs, times]).tolist()
 

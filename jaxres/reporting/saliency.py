@@ -1,6 +1,7 @@
 """Class-activation maps: Grad-CAM (Selvaraju et al. 2017) on a graph's last feature map."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ def maps(model: Model, batch: np.ndarray, classes: np.ndarray) -> np.ndarray | N
     (features,) = model.features(batch, list(tail.inputs)).values()
 
     @jax.jit
-    def weighted(variables: dict[str, jax.Array], features: jax.Array, classes: jax.Array) -> jax.Array:
+    def weighted(variables: dict[str, Any], features: jax.Array, classes: jax.Array) -> jax.Array:
         def chosen(features: jax.Array) -> jax.Array:
             return jnp.take_along_axis(
                 jnp.asarray(Replay(tail).apply(variables, features)), classes[:, None], 1

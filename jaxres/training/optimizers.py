@@ -1,7 +1,7 @@
 """Optimisers and schedules by name, and the default rate."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -43,7 +43,7 @@ def schedule(recipe: Recipe, steps: int, epoch: float) -> optax.Schedule:
 
     def rate(step: Any) -> jax.Array:
         done = jnp.clip((step - rising) / (steps + 1 - rising), 0, 1)
-        falls = {
+        falls: dict[str, Callable[[], Any]] = {
             "cosine": lambda: (1 + jnp.cos(jnp.pi * done)) / 2,
             "poly": lambda: (1 - done) ** recipe.power,
             "step": lambda: recipe.lr_decay ** jnp.sum(step >= boundaries),

@@ -55,7 +55,8 @@ def columns(teacher: Model, student: Model) -> tuple[int, ...]:
     )
     if unnamed and teacher.num_classes == student.num_classes:
         return tuple(range(student.num_classes))
+    lacking = some([name for name in wanted if name not in found]) or "the data's"
     raise JaxresError(
-        f"The teacher's {teacher.num_classes} classes do not include {some([n for n in wanted if n not in found]) or 'the data'}. "
+        f"The teacher's {teacher.num_classes} classes do not include {lacking}. "
         "Fine-tune it on this data first, and give that run as --teacher."
     )

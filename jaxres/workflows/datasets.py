@@ -98,7 +98,8 @@ def _with_classes(train: Examples) -> Examples:
             else f"Put each class's images in a folder of its own.{nested}"
         )
         raise JaxresError(
-            f"{train.origin} has only one class with images, '{some(classes)}', and a classifier needs two or more. {fix}"
+            f"{train.origin} has only one class with images, '{some(classes)}', and a classifier needs "
+            f"two or more. {fix}"
         )
     if train.declared:
         return train

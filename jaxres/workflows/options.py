@@ -63,7 +63,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple) and not hasattr(value, "_fields") and len(value) < 10_000:
         if all(isinstance(item, str | int | float) for item in value):
             return list(value)
-    elif isinstance(value, str | int | float | None) or (isinstance(value, dict) and all(isinstance(item, str | float) for item in value.values())):
+    elif isinstance(value, str | int | float | None) or (
+        isinstance(value, dict) and all(isinstance(item, str | float) for item in value.values())
+    ):
         return value
     return f"<{type(value).__name__} from Python>"
 
