@@ -12,6 +12,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettemp
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 import hypothesis
+import numpy as np
 import pytest
 import support
 
@@ -64,3 +65,12 @@ def base(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     jaxres.save(tiny, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def torch_recipes(oracle, tmp_path_factory):
+    """What tests/oracles/torch_recipes.py computes."""
+    path = tmp_path_factory.mktemp("recipes") / "found.npz"
+    oracle("torch_recipes.py", path)
+    with np.load(path) as arrays:
+        return dict(arrays)

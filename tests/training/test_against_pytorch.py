@@ -43,7 +43,7 @@ def test_loss_gradients_and_statistics_agree(theirs, options):
 def test_the_default_optimiser_is_adamw(theirs, monkeypatch):
     adam, model = optax.scale_by_adam, theirs["before"]
     # PyTorch's side has a large epsilon, without which a first step shows only each gradient's sign.
-    monkeypatch.setattr(optax, "scale_by_adam", lambda **more: adam(eps=1e-3, **more))
+    monkeypatch.setattr(optax, "scale_by_adam", lambda *given, **more: adam(*given, eps=1e-3, **more))
     adamw = optimizers.build(
         model,
         Recipe(optimizer="adamw", weight_decay=0.1, decay_scale={"**": 1.0}),
