@@ -35,12 +35,33 @@ def read(path: files.Path, layout: Layout) -> dict[str, Examples]:
 
     listed = Examples(str(path), names, labels, classes, fetch, True)
     if not table.splits:
-        return {"": listed if found.all() else listed.take(found)}
+        return {"": _merged(listed if found.all() else listed.take(found))}
     splits = np.array(table.splits)
     return {
-        split: dataclasses.replace(listed.take(found & (splits == split)), origin=f"{path} ({split})")
+        split: _merged(
+            dataclasses.replace(listed.take(found & (splits == split)), origin=f"{path} ({split})")
+        )
         for split in sorted(set(splits[found].tolist()))
     }
+
+
+def _merged(listed: Examples) -> Examples:
+    """Multi-label data may give each of an image's classes on a line of its own."""
+    if len(set(listed.names)) == len(listed):
+        return listed
+    members = collections.defaultdict(set)
+    for name, row in zip(listed.names, listed.with_label_rows().labels.tolist(), strict=True):
+        members[name].update(label for label in row if label >= 0)
+    if listed.multi_label:
+        return dataclasses.replace(
+            listed, names=list(members), labels=examples.label_rows(list(members.values()))
+        )
+    if torn := [name for name, own in members.items() if len(own) > 1]:
+        console.say(
+            f"{listed.origin} lists {some(torn, 3)} under more than one class, and each line counts as an image. "
+            "If an image may have several classes, pass --multi-label."
+        )
+    return listed
 
 
 def _labels(path: files.Path, table: tables.Table, several: bool | None) -> tuple[np.ndarray, list[str]]:
