@@ -256,7 +256,7 @@ def test_rys_meta_file_names_its_checkpoint(written):
 
 
 def test_slims_weights_restore_into_our_resnet(written):
-    target = jaxres.create("resnet50", 7, depths=(2, 2), widths=(16, 32), stem=(4,))
+    target = jaxres.create("resnet50", 7, depths=(2, 2), widths=(16, 32))
     model, _ = jaxres.restore(target, written / "slim-v1")
     assert not changed(model, jaxres.load(written / "slim-v1"))
 

@@ -215,7 +215,8 @@ def write_networks(root):
     model, average = (
         randomised(timm.create_model("resnet18d", act_layer="silu", **NARROW)) for _ in range(2)
     )
-    run = timm_run(model, "resnet18d", model_kwargs={"act_layer": "silu"}, img_size=48, crop_pct=0.75)
+    changed = {"act_layer": "silu", "layers": NARROW["layers"], "channels": NARROW["channels"]}
+    run = timm_run(model, "resnet18d", model_kwargs=changed, img_size=48, crop_pct=0.75)
     torch.save(run | {"state_dict_ema": average.state_dict()}, folder("timm") / "weights")
     write_logits(root / "timm", model)
     expect("timm", model.state_dict())

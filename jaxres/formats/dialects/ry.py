@@ -6,12 +6,13 @@ released weights were trained, but for the bias of ResNet-50's first convolution
 """
 
 import dataclasses
+from typing import Any
 
 from jaxres.formats.dialects import tf_conventions as tf
 from jaxres.formats.dialects.dialect import Dialect
 
 _UNIT = "scale{stage}/block{block}"
-_AS_RUN = {"stride": "v1", "padding": "same", "epsilon": 1e-3}
+_AS_RUN: dict[str, Any] = {"stride": "v1", "padding": "same", "epsilon": 1e-3}
 _SCOPES = {
     "scale1": "stem/@",
     **{f"{_UNIT}/{letter}": f"{tf.BLOCK}/@{n}" for letter, n in zip("abcAB", "12312", strict=True)},

@@ -18,7 +18,7 @@ VGG_INPUT = Preprocessing(mean=(123.68, 116.78, 103.94), std=(1.0,) * 3)
 CIFAR_INPUT = Preprocessing((32, 32), crop=1.0, standardize=True)
 
 LARGE_STEM = {"stem_stride": 2, "stem_pool": "same"}
-SMALL_STEM = {"stem_stride": 1, "stem_pool": None}
+SMALL_STEM: dict[str, Any] = {"stem_stride": 1, "stem_pool": None}
 
 
 def stated(

@@ -146,7 +146,7 @@ def _activate(call: Call, x: Tensor) -> Tensor:
             config = {"negative_slope": name["config"].get("alpha"), **name["config"]}
             return _relu(call.on(x, path=path, config=config))
         name = name["config"] if name["class_name"] == "function" else name["class_name"]
-    return _function(call.on(x, path=path, config={}), _ALIASES.get(name, name))
+    return _function(call.on(x, path=path, config={}), str(_ALIASES.get(name, name)))
 
 
 def _function(call: Call, name: str, slope: float = 0.2) -> Tensor:

@@ -34,7 +34,7 @@ def with_our_paths(network: Network) -> Network:
         names[node.name] = f"{path}_{uses[path]}" if uses[path] else path
         uses[path] += 1
     nodes = tuple(Node(names[n.name], n.layer, tuple(names.get(i, i) for i in n.inputs)) for n in graph.nodes)
-    taps = {}
+    taps: dict[str, str] = {}
     for node in nodes:  # A submodule's output is its last layer's.
         parts = node.name.split("/")
         taps |= {"/".join(parts[:depth]): node.name for depth in range(1, len(parts))}

@@ -83,7 +83,12 @@ def _timm_config(root: Any) -> dict[str, Any]:
         "architecture": given["model"].rpartition("/")[2],
         "pretrained_cfg": stated,
         "model_args": {
-            key: value if isinstance(value, str | int | float | None) else "..."
+            key: value if _is_plain(value) else "..."
             for key, value in {"global_pool": given.get("gp"), **arguments}.items()
         },
     }
+
+
+def _is_plain(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, str | int | float | None) for item in items)

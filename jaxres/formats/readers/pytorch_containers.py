@@ -86,7 +86,7 @@ def read_tar(path: files.Path) -> Contents:
     """PyTorch 0.1, whose files torchvision served for years: a tar of `storages`, `tensors` and `pickle`."""
     objects: dict[str, Any] = {}
     with _mapped(path) as data:
-        with tarfile.open(fileobj=data, mode="r:") as archive:  # type: ignore[call-overload]
+        with tarfile.open(fileobj=data, mode="r:") as archive:
             members = {member.name: member for member in archive}
         load = functools.partial(pickles.load, data, len(data))
 
