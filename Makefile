@@ -15,7 +15,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2
 
 test-slow: $(VENV)/installed-dev peers
-	$(BIN)/pytest -m slow -s
+	XLA_FLAGS= $(BIN)/pytest -m slow -s
 
 # The frameworks that the tests compare with. Tests that need them are skipped until this has been run.
 peers: .peers/installed

@@ -1,12 +1,20 @@
 """Two CPU devices, no implicit rank promotion, and the fixtures that many tests share."""
 
+import importlib.metadata
 import os
 import pathlib
+import signal
 import subprocess
 import tempfile
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+# Most of the tests' time is XLA's compiling. `make test-slow` sets XLA_FLAGS, and so runs the optimised code.
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith(
+    "0.10."
+)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 # Many tests and their child processes compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "jaxres-test-cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"

@@ -8,6 +8,7 @@ a local temporary folder.
 import contextlib
 import glob
 import os
+import os
 import re
 import tempfile
 import zlib
@@ -24,7 +25,10 @@ from jaxres.surgery import trees
 
 Index = dict[str, Any]
 """`tensors`: the shape, dtype and CRC-32 of each array by key. `files`: the size of each file."""
-_PASSING = re.compile(r"\[OS error (?!2:)|RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED|DEADLINE_EXCEEDED")
+_OS_ERROR = r"\[(?:OS error |os_error_code=')"  # TensorStore's releases differ.
+_PASSING = re.compile(
+    _OS_ERROR + r"(?!2\b)|RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED|DEADLINE_EXCEEDED"
+)
 """TensorStore's words for a fault of the machine, which says nothing about the data. Error 2 is a missing file."""
 
 
@@ -148,8 +152,8 @@ def _is_passing(error: BaseException | None) -> bool:
 
 def _cause(error: BaseException) -> str:
     """The operating system's words, where TensorStore's long message holds them."""
-    _, marker, rest = str(error).partition("[OS error ")
-    return rest.split("]")[0].split(": ", 1)[-1] if marker else brief(error)
+    code = re.search(_OS_ERROR + r"(\d+)", str(error))
+    return os.strerror(int(code[1])) if code else brief(error)
 
 
 def _damaged(folder: files.Path, reason: str) -> DamagedError:

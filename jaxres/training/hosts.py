@@ -10,6 +10,7 @@ from flax import serialization
 from jax.experimental import multihost_utils
 
 from jaxres.errors import HostLostError, JaxresError, brief
+from jaxres.training import devices
 from jaxres.training.config import Cluster
 
 _HEARTBEAT_SECONDS = 30
@@ -34,7 +35,9 @@ def join(cluster: Cluster) -> None:
             f"Cannot join the other hosts: {brief(error)} Outside a TPU pod, Slurm or MPI, give --coordinator, "
             "--processes and --process-id. In a script, call jax.distributed.initialize() before all else."
         ) from error
-    gather(0)  # The first exchange has a short time limit, so it is made while all hosts are in step.
+    # The first exchange among any set of devices has a short time limit, which compiling a step can exceed.
+    gather(0)
+    jax.block_until_ready(devices.mapped(devices.total)(devices.each(0.0)))
 
 
 def is_first() -> bool:

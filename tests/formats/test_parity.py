@@ -40,7 +40,9 @@ def written(oracle, tmp_path_factory):
 def assert_same_logits(model, folder):
     with np.load(folder / "expected.npz") as expected:
         for size in ("even", "odd"):
-            assert gap(model(expected[size]), expected[f"{size}_logits"]) < 1e-4
+            difference = gap(model(expected[size]), expected[f"{size}_logits"])
+            print(f"{folder.name}, {size}: {difference:.1e}")
+            assert difference < 1e-4
 
 
 @pytest.mark.parametrize("name", HUB)
@@ -53,7 +55,7 @@ def test_random_variants_match(written, number):
     assert_same_logits(jaxres.load(written / str(number)), written / str(number))
 
 
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "microsoft/resnet-50"])
+@pytest.mark.parametrize("name", [HUB[0], pytest.param(HUB[2], marks=pytest.mark.slow)])
 def test_photos_give_the_same_input_and_answer(oracle, real_data, tmp_path, name):
     folder = real_data / "imagenet100/images"
     oracle("torch_photos.py", tmp_path / "expected.npz", name, folder)

@@ -182,7 +182,8 @@ def test_a_repository_with_only_a_bin_loads_and_is_then_cached(written, hub):
     hub.repo.mkdir()
     shutil.copy(path, hub.repo / "pytorch_model.bin")
     (hub.repo / "optimizer.bin").touch()
-    (hub.repo / "config.json").write_text(json.dumps({"architecture": "resnet50", "label_names": [*"abcde"]}))
+    config = {"architecture": "resnet50", "model_args": {"layers": [1] * 4}, "label_names": [*"abcde"]}
+    (hub.repo / "config.json").write_text(json.dumps(config))
     for _ in range(2):
         model = jaxres.load("someone/old-model")
         assert hub.fetched == ["config.json", "pytorch_model.bin"]
