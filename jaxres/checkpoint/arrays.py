@@ -8,7 +8,6 @@ a local temporary folder.
 import contextlib
 import glob
 import os
-import os
 import re
 import tempfile
 import zlib
