@@ -48,7 +48,9 @@ def main(folder: str) -> None:
     command = ["train", f"{root}/train.txt", "--model", "resnet18", "--out", f"{root}/run"]
     began, child = time.perf_counter(), subprocess.Popen([sys.executable, "-c", CHILD, *command])
     _, status, usage = os.wait4(child.pid, 0)
-    print(f"Status {status}: {time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB at the peak")
+    print(
+        f"Status {status}: {time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB at the peak"
+    )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,9 @@ def oracle():
 
     def run(script, *arguments):
         command = [python, ROOT / "tests/oracles" / script, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=False, env=os.environ | {"XLA_FLAGS": ""}
+        )
         assert done.returncode == 0, done.stderr
 
     return run

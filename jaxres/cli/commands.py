@@ -68,7 +68,8 @@ def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
         facts["entries"] if tensors else facts["entries"][: _MOST_TENSORS_UNASKED * ("problem" in facts)]
     )
     rows = [("format", facts["format"]), ("tensors", f"{facts['tensors']:,}")]
-    sections = []
+    rows += [("weights", facts["lacking"])] if "lacking" in facts else []
+    sections, unused = [], set(facts.get("unused", ()))
     if "problem" in facts:
         rows.append(("network", facts["problem"]))
     else:
@@ -81,13 +82,17 @@ def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
         names = some([repr(name) for name in facts["classes"]], 3)
         rows.append(("classes", f"{len(facts['classes']):,}: {names}" if names else "none: a backbone"))
         rows += [("assumed", text) for text in facts["assumptions"]]
-        rows += [("unused", some(facts["unused"], 3))] * bool(facts["unused"])
+        rows += [("unused", some(facts["unused"], 3) + "; --tensors marks them" * (len(unused) > 3))] * bool(
+            unused
+        )
         parts = [
             (part["path"], "x".join(map(str, part["output"])), part["params"]) for part in facts["parts"]
         ]
         sections.append(tables.as_text([("path", "output", "params"), *parts]))
     if entries:
-        listed = tables.as_text([(entry["name"], tuple(entry["shape"]), entry["dtype"]) for entry in entries])
+        listed = tables.as_text(
+            [(e["name"], tuple(e["shape"]), e["dtype"], "unused" * (e["name"] in unused)) for e in entries]
+        )
         sections.append(listed + "\n... --tensors lists them all." * (len(entries) < facts["tensors"]))
     if not tensors and "problem" not in facts:
         del facts["entries"]

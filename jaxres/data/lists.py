@@ -4,13 +4,13 @@ import collections
 import concurrent.futures
 import dataclasses
 import posixpath
-import re
 import unicodedata
+from collections.abc import Collection
 
 import numpy as np
 
 from jaxres import console, files
-from jaxres.data import examples, images, tables
+from jaxres.data import cells, examples, images, tables
 from jaxres.data.examples import Examples
 from jaxres.errors import JaxresError, some
 from jaxres.settings import Layout
@@ -20,28 +20,27 @@ _MOST_NAMED = 20
 _LISTING_THREADS = 32
 
 
-def read(path: files.Path, layout: Layout) -> dict[str, Examples]:
-    """The listed images by split, or under "" if the list has no such column."""
-    table = tables.read(path, layout)
-    labels, classes = _labels(path, table, layout.multi_label)
+def read(path: files.Path, layout: Layout, known: Collection[str] = ()) -> dict[str, Examples]:
+    """The listed images by split, or under "" if the list has no such column. `known` classes stay whole."""
+    table = _without_unlabelled_tests(path, tables.read(path, layout))
     root = _root(path, table.paths, layout.root)
     names = _existing(root, table.paths)
-    found = np.array([bool(name) for name in names])
-    if not found.all():
-        _report_missing(path, table, root, np.flatnonzero(~found), layout.skip_missing and any(found))
+    if missing := [index for index, name in enumerate(names) if not name]:
+        _report_missing(path, table, root, missing, layout.skip_missing and len(missing) < len(names))
+    table = dataclasses.replace(table, paths=names)
+    table = table.take(list(map(bool, names))) if missing else table
+    labels, classes = _labels(path, table, layout.multi_label, known)
 
     def fetch(name: str) -> bytes:
         return images.read_bytes(_joined(root, name))
 
-    listed = Examples(str(path), names, labels, classes, fetch, True)
+    listed = Examples(str(path), table.paths, labels, classes, fetch, True)
     if not table.splits:
-        return {"": _merged(listed if found.all() else listed.take(found))}
+        return {"": _merged(listed)}
     splits = np.array(table.splits)
     return {
-        split: _merged(
-            dataclasses.replace(listed.take(found & (splits == split)), origin=f"{path} ({split})")
-        )
-        for split in sorted(set(splits[found].tolist()))
+        split: _merged(dataclasses.replace(listed.take(splits == split), origin=f"{path} ({split})"))
+        for split in sorted(set(table.splits))
     }
 
 
@@ -64,9 +63,22 @@ def _merged(listed: Examples) -> Examples:
     return listed
 
 
-def _labels(path: files.Path, table: tables.Table, several: bool | None) -> tuple[np.ndarray, list[str]]:
+def _without_unlabelled_tests(path: files.Path, table: tables.Table) -> tables.Table:
+    """A competition's table lists its test images without their labels."""
+    tests = [label for label, split in zip(table.labels, table.splits, strict=False) if split == "test"]
+    if not 0 < len(tests) < len(table.labels) or not all(map(cells.is_blank, tests)):
+        return table
+    console.say(f"Ignoring the {len(tests):,} test images of {path}, which have no labels.")
+    return table.take([split != "test" for split in table.splits])
+
+
+def _labels(
+    path: files.Path, table: tables.Table, several: bool | None, known: Collection[str]
+) -> tuple[np.ndarray, list[str]]:
     counts = collections.Counter(table.labels)
-    parts = _parts(list(counts), several)
+    # Where an image has a line for each of its classes, a space is part of a class's name.
+    spaced = False if several and len(set(table.paths)) < len(table.paths) else table.plural or None
+    parts = cells.classes_in(counts, several, spaced, known)
     if several is None and any(len(names) > 1 for names in parts.values()):
         example = next(names for names in parts.values() if len(names) > 1)
         console.say(
@@ -87,38 +99,15 @@ def _labels(path: files.Path, table: tables.Table, several: bool | None) -> tupl
         for name in parts[cell]:
             spelling.setdefault(name.casefold(), name)
     classes = class_names.in_order(list(spelling.values()))
+    if doubtful := [name for name in classes if name in ("NA", "-1", "?")]:
+        console.say(
+            f"{path} has the class {some(doubtful)}. If that marks a missing label, remove those lines."
+        )
     places = {name.casefold(): index for index, name in enumerate(classes)}
     rows = examples.label_rows([[places[name.casefold()] for name in parts[cell]] for cell in counts])
     row_of = {cell: index for index, cell in enumerate(counts)}
     labels = rows[np.fromiter(map(row_of.__getitem__, table.labels), np.int32, len(table.labels))]
     return labels if several else labels[:, 0], classes
-
-
-def _parts(cells: list[str | tuple[str, ...]], several: bool | None) -> dict[object, tuple[str, ...]]:
-    """The classes in each distinct cell. A comma or a space parts them only where that is plain."""
-    texts = [cell for cell in cells if isinstance(cell, str)]
-
-    def split(text: str, separator: str) -> list[str]:
-        listed = text.removeprefix("[").removesuffix("]")
-        return [name for part in re.split(separator, listed) if (name := part.strip(" '\""))]
-
-    def are_known(names: list[str]) -> bool:
-        return len(names) > 1 and all(name in alone or class_names.is_number(name) for name in names)
-
-    separator, alone = None, set(texts)
-    for candidate in ("[;|]", ",", r"\s") if several is not False else ():
-        parted = [split(text, candidate) for text in texts if re.search(candidate, text)]
-        # "hot dog" beside "hot" and "dog" proves little, so most such cells must be made of known classes.
-        if parted and (several or candidate == "[;|]" or 2 * sum(map(are_known, parted)) > len(parted)):
-            separator = candidate
-            break
-    found = {text: split(text, separator) if separator else [text] * bool(text) for text in texts}
-    return {cell: tuple(map(_name, found[cell] if isinstance(cell, str) else cell)) for cell in cells}
-
-
-def _name(label: str) -> str:
-    """A spreadsheet or pandas writes the class 3 as 3.0."""
-    return unicodedata.normalize("NFC", re.sub(r"^(\d+)\.0+$", r"\1", label))
 
 
 def _root(path: files.Path, listed: list[str], given: str | None) -> files.Path:
@@ -177,12 +166,14 @@ def _folded(name: str) -> str:
 
 
 def _report_missing(
-    path: files.Path, table: tables.Table, root: files.Path, missing: np.ndarray, skip: bool
+    path: files.Path, table: tables.Table, root: files.Path, missing: list[int], skip: bool
 ) -> None:
     named = ", ".join(f"line {table.lines[i]}: {table.paths[i] or '(empty)'}" for i in missing[:_MOST_NAMED])
     more = f", and {len(missing) - _MOST_NAMED:,} more" * (len(missing) > _MOST_NAMED)
     problem = f"{len(missing):,} of the {len(table.lines):,} files in {path} are missing from {root}: {named}{more}."
     if not skip:
         rest = ", or pass --skip-missing to leave them out" * (len(missing) < len(table.lines))
-        raise JaxresError(f"{problem} Give the folder that the paths start from with --root{rest}.")
+        raise JaxresError(
+            f"{problem} Give the folder that the paths start from with --root (or --val-root){rest}."
+        )
     console.say(f"{problem} They are left out.")

@@ -32,7 +32,8 @@ class Mixing:
 
     def _blend(self, pair: np.ndarray, rng: np.random.Generator) -> float:
         share = rng.beta(self.mixup, self.mixup)
-        pair[:] = np.round(np.float32(share) * pair + np.float32(1 - share) * pair[::-1])
+        blend = np.float32(share) * pair + np.float32(1 - share) * pair[::-1]
+        pair[:] = np.round(blend) if pair.dtype == np.uint8 else blend
         return share
 
     def _cut(self, pair: np.ndarray, rng: np.random.Generator) -> float:

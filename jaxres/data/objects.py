@@ -13,7 +13,7 @@ from jaxres.data.examples import Examples
 from jaxres.errors import JaxresError, brief, some
 from jaxres.surgery import classes as class_names
 
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "x"), ("label", "labels", "target", "y")
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "x", "path"), ("label", "labels", "target", "y")
 KINDS = (
     "Give a folder, a list file, tfds:NAME, (images, labels), an indexable set of (image, label), or an "
     "iterable of such batches."
@@ -34,6 +34,15 @@ def pair(item: Any) -> tuple[Any, Any]:
     raise JaxresError(
         f"The data holds a {type(item).__name__} where an image and its label should be. {KINDS}"
     )
+
+
+def without_pandas(data: Any) -> Any:
+    """A DataFrame, or a pair with a Series in it, as plain columns. pandas would look rows up by its index."""
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = {name: data[name] for name in data.columns}
+    if not _is_columns(data):
+        return data
+    return tuple(column.tolist() if hasattr(column, "iloc") else column for column in pair(data))
 
 
 def is_indexable(data: Any) -> bool:
@@ -83,7 +92,10 @@ def _is_columns(data: Any) -> bool:
         return True
     if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[0], Mapping):
         return False
-    return not isinstance(data[0], tuple) and all(hasattr(column, "__len__") for column in data)
+    if isinstance(data[0], tuple | list) and len(data[0]) == 2:
+        # Two images have one type and rank, unlike an image and its label.
+        return len({(type(part), getattr(part, "ndim", None)) for part in data[0]}) == 1
+    return all(hasattr(column, "__len__") for column in data)
 
 
 def _labels_of(data: Any) -> Any:
@@ -124,6 +136,10 @@ def _numbered(given: Any, known: list[str]) -> tuple[np.ndarray, list[str]]:
         rows = flagged(labels)
         one_hot = rows.shape[1] == 1 and (rows >= 0).all()
         return rows[:, 0] if one_hot else rows, known or [str(index) for index in range(labels.shape[1])]
+    if labels.dtype.kind in "OU" and (
+        blank := [i for i, own in enumerate(given) if own is None or own != own]
+    ):
+        raise JaxresError(f"The images {some(list(map(str, blank)))} have no label. Leave them out.")
     if labels.dtype.kind in "fb":
         if not (np.isfinite(labels).all() and (labels % 1 == 0).all()):
             raise JaxresError("Some labels are fractions or NaN. Give each image a class number or a name.")

@@ -66,7 +66,9 @@ class _ArrayRecord:
     def __init__(self, path: str) -> None:
         from array_record.python import array_record_module
 
-        self._reader = array_record_module.ArrayRecordReader(path, "readahead_buffer_size:0", 1 << 15)
+        self._reader = array_record_module.ArrayRecordReader(
+            path, "readahead_buffer_size:0", file_reader_buffer_size=1 << 15
+        )
         self._lock = threading.RLock()
 
     def __enter__(self) -> Any:

@@ -17,12 +17,13 @@ class Stream:
 
     Attributes:
         first: the first batch.
+        multi_label: whether the labels are rows of flags. One-hot rows become numbers.
         length: the number of batches in one pass, if that is known.
     """
 
     origin = "the batches"
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Any], multi_label: bool | None = None) -> None:
         self._batches, self._rest = batches, iter(batches)
         self._repeats = self._rest is not batches
         self._held: list[Batch] = []
@@ -33,13 +34,17 @@ class Stream:
         first = next(self._rest, None)
         if first is None:
             raise JaxresError("The iterator gives no batches. If it has been used before, make it anew.")
-        self.first = _checked(first)
-        self._pending: Iterator[Batch] = itertools.chain([self.first], map(_checked, self._rest))
+        labels = _checked(first)["label"]
+        self.multi_label = labels.ndim == 2 and (
+            not _is_one_hot(labels) if multi_label is None else multi_label
+        )
+        self.first = self._taken(first)
+        self._pending: Iterator[Batch] = itertools.chain([self.first], map(self._taken, self._rest))
 
-    @property
-    def multi_label(self) -> bool:
-        """Whether the labels are rows of flags."""
-        return self.first["label"].ndim == 2
+    def varies(self) -> bool:
+        """Whether another pass starts otherwise, as a shuffling loader's does."""
+        again = next(iter(self._batches), None) if self._repeats else None
+        return again is not None and not np.array_equal(self._taken(again)["image"], self.first["image"])
 
     def hold_out(self, count: int) -> list[Batch]:
         """The first batches, which are then left out of every pass."""
@@ -55,11 +60,25 @@ class Stream:
         """All passes, for as long as they give anything."""
         yield from self._pending
         while self._repeats:
-            again = itertools.islice(map(_checked, self._batches), len(self._held), None)
+            again = itertools.islice(map(self._taken, self._batches), len(self._held), None)
             first = next(again, None)
             if first is None:
                 return
             yield from itertools.chain([first], again)
+
+    def _taken(self, item: Any) -> Batch:
+        batch = _checked(item)
+        if self.multi_label or batch["label"].ndim != 2:
+            return batch
+        if not _is_one_hot(batch["label"]):
+            raise JaxresError(
+                "A batch gives an image no class or several. If that is meant, pass multi_label=True."
+            )
+        return batch | {"label": batch["label"].argmax(1)}
+
+
+def _is_one_hot(rows: np.ndarray) -> bool:
+    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all())
 
 
 def _checked(item: Any) -> Batch:

@@ -7,6 +7,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from jaxres import files
 from jaxres.data import folders, images
@@ -29,6 +30,7 @@ _ENDS_PATH = re.compile(
     rf"(.+?(?:{'|'.join(map(re.escape, images.SUFFIXES))}))[\"']?(?:\s+(.*))?", re.IGNORECASE
 )
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+_SPLIT_MARKS = _SPLIT_OF | {word: "val" if flag else "train" for word, flag in _FLAGS.items() if word}
 _EXAMPLE = "Give an image's path and its label on each line, such as `cats/1.jpg 0` or `cats/1.jpg,cat`."
 
 
@@ -40,12 +42,20 @@ class Table:
         lines: each entry's line number.
         labels: each entry's cell; where each class has a column, the names of those that are set.
         splits: each entry's "train", "val" or "test", if a column says so.
+        plural: the header calls the labels "tags" or the like.
     """
 
     lines: list[int] = dataclasses.field(default_factory=list)
     paths: list[str] = dataclasses.field(default_factory=list)
     labels: list[str | tuple[str, ...]] = dataclasses.field(default_factory=list)
     splits: list[str] = dataclasses.field(default_factory=list)
+    plural: bool = False
+
+    def take(self, chosen: list[bool]) -> "Table":
+        """The entries for which `chosen` is true."""
+        names = ("lines", "paths", "labels", "splits")
+        kept: dict[str, Any] = {name: list(itertools.compress(getattr(self, name), chosen)) for name in names}
+        return dataclasses.replace(self, **kept)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +68,7 @@ class _Columns:
     label: int | None
     flags: dict[int, str]
     split: int | None
+    plural: bool
 
 
 def read(path: files.Path, layout: Layout) -> Table:
@@ -115,7 +126,7 @@ def _path_and_label(line: str) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
+    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
@@ -123,14 +134,7 @@ def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
     named = collections.Counter(
         i for _, cells in filled for i, cell in enumerate(cells) if images.is_named(cell)
     )
-    if named:
-        start = next(n for n, (_, cells) in enumerate(filled) if any(map(images.is_named, cells)))
-    else:  # The paths have no suffix, so only a header can show where they start.
-        words = {_plain(layout.path_column)} if layout.path_column else _PATH_WORDS
-        heads = (
-            n + 1 for n, (_, cells) in enumerate(filled) if any(_has_word(cell, words) for cell in cells)
-        )
-        start = next(heads, 0)
+    start = _first_row([cells for _, cells in filled], layout.path_column)
     if start >= len(filled):
         raise JaxresError(f"{path} lists no images. {_EXAMPLE}")
     body = [cells for _, cells in filled[start:]]
@@ -144,18 +148,41 @@ def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
         # Of a file's name and its path, the path is meant.
         at = max(named, key=lambda i: (named[i], sum(map(len, values[i])) if i < width else 0))
     else:
-        at = next((i for i, name in enumerate(header) if _has_word(name, _PATH_WORDS)), 0)
+        at = next((i for i, name in enumerate(header) if _names_paths(name)), 0)
     others = [i for i in range(width) if i != at and any(values[i])]
     splits = (i for i in others if {value.casefold() for value in values[i]} <= _SPLIT_OF.keys())
-    split = next(splits, None) if len(others) > 1 else None
+    marks = (i for i in others if _plain(header[i]) == "is valid")  # As fastai's tables have it.
+    split = next(itertools.chain(splits, marks), None) if len(others) > 1 else None
     label, flags = _label_columns(
         path, header, values, [i for i in range(width) if i not in (at, split)], layout
     )
-    return _Columns(filled[start][0], width, at, label, flags, split)
+    plural = label is not None and _plain(header[label]) in ("tags", "labels", "classes")
+    return _Columns(filled[start][0], width, at, label, flags, split, plural)
 
 
-def _has_word(name: str, words: set[str]) -> bool:
-    return _plain(name) in words or not words.isdisjoint(_plain(name).split())
+def _first_row(rows: list[list[str]], path_column: str | None) -> int:
+    """Where the data starts, below any titles and the header."""
+    start = next((n for n, cells in enumerate(rows) if any(map(images.is_named, cells))), None)
+    if start is None:  # The paths have no suffix, so only a header can show where they start.
+        for n, cells in enumerate(rows):
+            words = [set(_plain(cell).split()) for cell in cells]
+            if path_column and _plain(path_column) in map(_plain, cells):
+                return n + 1
+            if any(own and own <= _PATH_WORDS for own in words) or (not n and any(map(_names_paths, cells))):
+                return n + 1
+        return 0
+    # A row that shares a label with the rest is data, whatever its file is called. pandas numbers its columns.
+    seen = {place for cells in rows[start:] for place in enumerate(cells) if place[1]}
+    while (
+        start and not seen.isdisjoint(enumerate(rows[start - 1])) and not "".join(rows[start - 1]).isdecimal()
+    ):
+        start -= 1
+    return start
+
+
+def _names_paths(name: str) -> bool:
+    words = set(_plain(name).split())
+    return bool(words & _PATH_WORDS) and not words & {"class", "label", "category"}
 
 
 def _named(path: files.Path, header: list[str], name: str, flag: str) -> int:
@@ -175,16 +202,21 @@ def _label_columns(
 ) -> tuple[int | None, dict[int, str]]:
     if layout.label_column:
         return _named(path, header, layout.label_column, "--label-column"), {}
-    for names in _LABEL_NAMES:
+    # pandas writes its index as a column without a name, and calls it "Unnamed: 0" the next time.
+    indexes = [
+        i for i in others if header[i].startswith("Unnamed: ") or (not i and not header[i] and any(header))
+    ]
+    others = [i for i in others if any(values[i]) and i not in indexes]
+    all_flags = all(header[i] and {value.casefold() for value in values[i]} <= _FLAGS.keys() for i in others)
+    # Among three or more columns of flags, "target" is a class like the others.
+    for names in _LABEL_NAMES[: 1 if all_flags and len(others) > 2 else None]:
         if len(found := [i for i in others if _plain(header[i]) in names]) == 1:
             return found[0], {}
-    # pandas writes its index as a first column without a name.
-    others = [i for i in others if any(values[i]) and (header[i] or i or not any(header))]
     if len(others) == 1:
         return others[0], {}
     if not others:
         raise JaxresError(f"{path} has paths but no labels. {_EXAMPLE}")
-    if all(header[i] and {value.casefold() for value in values[i]} <= _FLAGS.keys() for i in others):
+    if all_flags:
         return None, {i: header[i] for i in others}
     raise JaxresError(
         f"{path} has several columns that could be the labels: {some([header[i] or str(i + 1) for i in others], 10)}. "
@@ -193,7 +225,7 @@ def _label_columns(
 
 
 def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
-    table, odd = Table(), []
+    table, odd = Table(plural=columns.plural), []
     shared: dict[str | tuple[str, ...], str | tuple[str, ...]] = {}  # One object for each distinct label.
     last = max(columns.width, columns.path + 1)
     for line, cells in rows:
@@ -206,11 +238,16 @@ def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
         label: str | tuple[str, ...]
         if columns.label is not None:
             label = cells[columns.label]
+            if "\n" in label:
+                first = table.lines[-1] + 1 if table.lines else columns.first_line
+                raise JaxresError(
+                    f"The label on line {first} of {path} runs on over further lines. Close its quotes."
+                )
         else:
             label = tuple(name for i, name in columns.flags.items() if _FLAGS.get(cells[i].casefold()))
             odd += [str(line)] * any(cells[i].casefold() not in _FLAGS for i in columns.flags)
         if columns.split is not None:
-            table.splits.append(_SPLIT_OF.get(cells[columns.split].casefold(), ""))
+            table.splits.append(_SPLIT_MARKS.get(cells[columns.split].casefold(), ""))
             odd += [str(line)] * (not table.splits[-1])
         table.lines.append(line)
         table.paths.append(cells[columns.path])

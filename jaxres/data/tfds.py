@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxres import console, files
-from jaxres.data import examples, folders, loader, shards
+from jaxres.data import examples, folders, loader, shards, tfds_shims
 from jaxres.data.examples import Examples
 from jaxres.data.images import BadImageError
 from jaxres.errors import JaxresError, brief, some, suggestion
@@ -74,7 +74,7 @@ def _prepared(name: str, data_dir: str | None) -> Any:
     console.say(f"Preparing {name} in {builder.data_dir}. This is done once.")
     try:
         # The copies in TFDS's bucket are TFRecord, and asking for them is slow without credentials.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), tfds_shims.without_tensorflow(builder):
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:
         if builder.MANUAL_DOWNLOAD_INSTRUCTIONS:

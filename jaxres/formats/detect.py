@@ -5,6 +5,7 @@ import dataclasses
 import shutil
 import tempfile
 from types import ModuleType
+from typing import Any
 
 from jaxres import files
 from jaxres.errors import JaxresError, some
@@ -15,6 +16,7 @@ from jaxres.formats.tensor_file import TensorFile
 _FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, Flax msgpack, Orbax"
 WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 """The names that the hub's libraries give to weights, best first."""
+_HAVE_CONFIGS = ("safetensors", "pytorch", "onnx")
 SIDECARS = {"config": "config.json", "processor": "preprocessor_config.json"}
 
 
@@ -23,16 +25,27 @@ def names_checkpoint(path: files.Path) -> bool:
     return path.exists() or bool(_entry_points(path))
 
 
-def open_tensors(path: files.Path) -> TensorFile:
+def open_tensors(path: files.Path, with_configs: bool = True) -> TensorFile:
     """Opens the checkpoint that a file, folder or prefix names, with the config files beside it."""
     probe = Probe.of(_choose(path))
     reader = _reader(probe)
     if reader is None:
         raise JaxresError(f"{probe.path} {what_it_is(probe)}")
     file: TensorFile = reader.read(_local(probe.path, reader))
+    if not with_configs or file.format not in _HAVE_CONFIGS:
+        return file
     beside = {field: probe.path.parent / name for field, name in SIDECARS.items()}
-    sidecars = {field: files.read_json(found) for field, found in beside.items() if found.exists()}
-    return dataclasses.replace(file, **sidecars)  # type: ignore[arg-type]
+    sidecars = {field: _config(found) for field, found in beside.items() if found.exists()}
+    return dataclasses.replace(file, **sidecars)
+
+
+def _config(path: files.Path) -> Any:
+    try:
+        return files.read_json(path)
+    except JaxresError as error:
+        raise JaxresError(
+            f"{error} If it is not the checkpoint's own config, move it to another folder."
+        ) from error
 
 
 def _reader(probe: Probe) -> ModuleType | None:
@@ -55,8 +68,13 @@ def _choose(path: files.Path) -> files.Path:
         if (path / name).exists():
             return path / name
     found = _entry_points(path)
-    if not found:
-        found = [child for child in files.children(path) if not child.is_dir() and _reader(Probe.of(child))]
+    # Other files of an entry point's own format are its shards, or older checkpoints of the same run.
+    taken = {None, *(_reader(Probe.of(point)) for point in found)}
+    found += [
+        child
+        for child in files.children(path)
+        if not child.is_dir() and _reader(Probe.of(child)) not in taken
+    ]
     if len(found) > 1:
         raise JaxresError(f"{path} holds several checkpoints: {some([p.name for p in found])}. Name one.")
     if not found:

@@ -44,18 +44,28 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
             raise JaxresError(
                 f"{label} has no network under '{hints.prefix}'. Give --prefix one of {choices}."
             )
+    if hints.dialect and not found:
+        fitting = (
+            [file.format] if file.graph else [n for n, other in known.items() if other.prefixes(file.entries)]
+        )
+        if fitting:
+            raise JaxresError(
+                f"{label} does not have the names of {hints.dialect}. Without --dialect it reads as {fitting[0]}."
+            )
     try:
-        timm.refuse_unknown_architecture(file.config)
         if not found:
+            timm.refuse_unknown_architecture(file.config)
             named = file.config.get("architecture") or file.config.get("model_type")
             raise JaxresError(
                 f"{label}{f' ({named})' if named else ''} is no ResNet that jaxres knows: its tensors are called "
-                f"{some(list(file.entries), 3)}. List them with `jaxres inspect`, and fill a network of your "
+                f"{some(list(file.entries), 3)}. `jaxres inspect --tensors` lists them. Fill a network of your "
                 "own from them with jaxres.restore."
             )
         # Among equals the shortest prefix wins, unless it names a moving average of another network.
         ranked = sorted(found, key=lambda item: (bool(_AVERAGE.search(item[1])), len(item[1]), item[1]))
         dialect, prefix = max(ranked[:32], key=lambda item: len(item[0].translate(file, item[1])[0]))
+        if dialect.name.startswith("timm"):  # Beside any other file, such a config is not timm's.
+            timm.refuse_unknown_architecture(file.config)
         network = _build(file, dialect, prefix, label)
     except JaxresError as error:
         raise UnrecognisedError(str(error)) from error

@@ -20,7 +20,7 @@ from jaxres.graph.graph import IMAGE, Graph
 from jaxres.model import Model
 from jaxres.settings import Hints
 from jaxres.surgery import trees
-from jaxres.surgery.tensors import Bundle, Entry
+from jaxres.surgery.tensors import Bundle, Entry, is_training_state
 
 _OVERRIDDEN_BY = {"mean": ("mean", "std", "mean_image", "standardize", "channels", "size", "crop")}
 _FLAX_LEAVES = {
@@ -44,6 +44,8 @@ class Source:
         assumptions: what no file stated, each with the flag that overrides it.
         others: the file's tensors that are not the network's, by path.
         structure: for a jaxres folder, the containers of its variables.
+        unused: the file's own names of `others`, but for training state.
+        lacking: why the values cannot be read, if that is plain without reading them.
     """
 
     format: str
@@ -55,6 +57,8 @@ class Source:
     assumptions: tuple[str, ...] = ()
     others: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
     structure: Any = None
+    unused: tuple[str, ...] = ()
+    lacking: str = ""
 
     def everything(self) -> Bundle:
         """The bundle, with the file's other tensors in a collection of their own."""
@@ -91,8 +95,9 @@ def open_source(location: files.Location, hints: Hints | None) -> Source:
         )
         source = Source("jaxres", saved.bundle, saved.bundle, saved.graph, problem, structure=saved.structure)
     else:
-        file = detect.open_tensors(_existing(path, location))
+        file = detect.open_tensors(_existing(path, location), hints is not None)
         source = _open_foreign(file, hints, label) if hints else _unknown(file, "")
+        source = dataclasses.replace(source, lacking=file.lacking)
     return _with_hints(source, hints) if hints else source
 
 
@@ -142,10 +147,12 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
         elif not file.config:
             assumed["classes"] = "the 1,000 classes are ImageNet's"
     preprocessing = conventions.preprocessing.for_bands(graph.inputs[IMAGE][-1])
+    described = f"the input is {apply_hints.preprocessing(preprocessing, hints)}"
     if hints.mean or hints.mean_image or hints.standardize:
-        assumed.pop("mean", None)
+        if assumed.pop("mean", None) is not None and not hints.standardize:
+            assumed["std"] = described
     elif "mean" in assumed:
-        assumed["mean"] = f"the input is {apply_hints.preprocessing(preprocessing, hints)}"
+        assumed["mean"] = described
     assumptions = tuple(
         f"{text} (override: {', '.join(map(settings.flag, _OVERRIDDEN_BY.get(hint, [hint])))})"
         for hint, text in assumed.items()
@@ -161,6 +168,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
         network.dialect,
         assumptions,
         _as_paths(file, network.others),
+        unused=tuple(name for name in network.others if not is_training_state(name)),
     )
 
 

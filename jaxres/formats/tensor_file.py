@@ -19,6 +19,7 @@ class TensorFile:
         graph: the format's own description of the network, if the file has one, for `graphs/<format>.py`.
         config: the `config.json` beside it, if any.
         processor: the `preprocessor_config.json` beside it, if any.
+        lacking: why the values cannot be read, if that is plain without reading them.
     """
 
     format: str
@@ -27,6 +28,7 @@ class TensorFile:
     graph: Any = None
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     processor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    lacking: str = ""
 
     def kernel(self, name: str) -> Entry:
         """A convolution's or dense layer's kernel as HWIO or [in, out]."""

@@ -83,14 +83,13 @@ def _max_pool_forward(
     y = plain.max_pool(x, kernel, stride, pads)
     padded = jnp.pad(x, ((0, 0), *pads, (0, 0)), constant_values=-jnp.inf)
     reach = [(n - 1) * s + 1 for n, s in zip(y.shape[1:3], stride, strict=True)]
-    winner = jnp.zeros(y.shape, jnp.int8)
-    # Backwards, so that the first of equal values wins, as in XLA and PyTorch.
-    for tap in reversed(range(math.prod(kernel))):
+    winner, best = jnp.zeros(y.shape, jnp.int8), jnp.full_like(y, -jnp.inf)
+    # The taps are compared with each other, not with y: XLA may compute x twice, and round it differently.
+    for tap in range(math.prod(kernel)):
         i, j = divmod(tap, kernel[1])
         limit = (len(x), i + reach[0], j + reach[1], x.shape[3])
-        winner = jnp.where(
-            lax.slice(padded, (0, i, j, 0), limit, (1, *stride, 1)) == y, jnp.int8(tap), winner
-        )
+        values = lax.slice(padded, (0, i, j, 0), limit, (1, *stride, 1))
+        winner, best = jnp.where(values > best, jnp.int8(tap), winner), jnp.maximum(values, best)
     return y, (winner, x[:0])  # The empty slice carries the input's size to the backward pass.
 
 

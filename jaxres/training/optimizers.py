@@ -90,12 +90,14 @@ def direction(recipe: Recipe) -> optax.GradientTransformation:
     if name in ("adam", "adamw"):
         return optax.scale_by_adam(recipe.momentum, mu_dtype=jnp.float32, nesterov=recipe.nesterov)
     make = getattr(optax, name, None)
-    takes = list(inspect.signature(make).parameters) if inspect.isfunction(make) else []
+    takes = list(inspect.signature(make).parameters) if callable(make) and name.islower() else []
     if make is None or takes[:1] != ["learning_rate"] or name.startswith("scale_by"):
         raise JaxresError(
             f"Unknown optimiser '{name}'.{suggestion(name, _COMMON)} Name one of optax's, such as {', '.join(_COMMON)}."
         )
     ours = {"momentum": recipe.momentum, "nesterov": recipe.nesterov, "weight_decay": 0.0}
+    ours |= {"b1": recipe.momentum} if "momentum" in recipe.model_fields_set else {}
+    ours = {key: value for key, value in ours.items() if key != "nesterov" or value}  # nadam has its own.
     return optax.chain(
         make(1.0, **{key: value for key, value in ours.items() if key in takes}), optax.scale(-1)
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -39,9 +40,9 @@ class Checked:
     short_side: float
 
 
-def for_scoring(data: Any, layout: Layout | None = None) -> Examples | Stream:
+def for_scoring(data: Any, layout: Layout | None = None, known: Collection[str] = ()) -> Examples | Stream:
     """The data's validation part, or else its test or training part; all of it if it has no parts."""
-    parts = sources.open_data(data, layout or Layout())
+    parts = sources.open_data(data, layout or Layout(), known)
     if isinstance(parts, Stream):
         return parts
     split = next(name for name in ("val", "test", "train", "") if name in parts)
@@ -113,7 +114,7 @@ def _named(validation: Validation, layout: Layout, train: Examples | Stream) -> 
     if validation.val is None:
         return None
     changes = {"root": validation.val_root or layout.root, "multi_label": train.multi_label}
-    val = for_scoring(validation.val, layout.model_copy(update=changes))
+    val = for_scoring(validation.val, layout.model_copy(update=changes), getattr(train, "classes", ()))
     if val.multi_label != train.multi_label:
         raise JaxresError(
             "Only one of the data and --val gives an image several classes. Label both in one way."
@@ -133,6 +134,11 @@ def _named(validation: Validation, layout: Layout, train: Examples | Stream) -> 
 def _first_batches(stream: Stream) -> list[Batch]:
     if jax.process_count() > 1:
         raise JaxresError("Each host has its own batches, so none can be held out. Give all the same val=.")
+    if stream.varies():
+        raise JaxresError(
+            "The batches differ from one pass to the next, so held-out images would be trained on later. "
+            "Pass val=, or give the loader's data set in its place."
+        )
     count = min(_HELD_OUT_BATCHES, stream.length // 5) if stream.length else 1
     if not count:
         console.say(

@@ -10,7 +10,20 @@ from jaxres.settings import Hints
 from jaxres.workflows import models
 
 _FORMATS = ("safetensors", "onnx")
-_NOT_WRITTEN = ("pt", "pth", "bin", "ckpt", "h5", "keras", "npz", "caffemodel", "msgpack", "tflite", "pb")
+_NOT_WRITTEN: tuple[str, ...] = (
+    "pt",
+    "pth",
+    "bin",
+    "ckpt",
+    "h5",
+    "keras",
+    "npz",
+    "caffemodel",
+    "msgpack",
+    "tflite",
+    "pb",
+)
+_NOT_WRITTEN += ("th", "pkl", "hdf5", "tar", "zip")
 
 
 def export(

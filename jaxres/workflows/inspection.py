@@ -9,7 +9,6 @@ from jaxres.formats.source import open_source
 from jaxres.graph import weights
 from jaxres.graph.graph import Graph
 from jaxres.settings import Hints
-from jaxres.surgery.tensors import is_training_state
 
 
 def inspect(location: files.Location, hints: Hints) -> dict[str, Any]:
@@ -24,6 +23,7 @@ def inspect(location: files.Location, hints: Hints) -> dict[str, Any]:
             for name in sorted(stored, key=paths.natural_order)
         ],
     }
+    facts |= {"lacking": source.lacking} if source.lacking else {}
     if graph is None or preprocessing is None:
         return facts | {"problem": source.problem}
     parts = _parts(graph, preprocessing.size)
@@ -34,7 +34,7 @@ def inspect(location: files.Location, hints: Hints) -> dict[str, Any]:
         "classes": source.bundle.classes or [str(index) for index in range(graph.classes)],
         "input": str(preprocessing),
         "assumptions": list(source.assumptions),
-        "unused": [path for path in source.others if not is_training_state(path)],
+        "unused": list(source.unused),
         "parts": parts,
     }
 

@@ -53,7 +53,7 @@ def test_lighting_varies_along_imagenets_first_component():
 
 def test_erasing_hits_its_share_of_images_and_spares_the_original():
     black = np.zeros((16, 16, 3), "u1")
-    areas = augmented(black, 400, erase=0.25).any(-1).mean((1, 2))
+    areas = augmented(black, 1500, erase=0.25).any(-1).mean((1, 2))
     assert 0.2 < (areas > 0).mean() < 0.3
     assert 0.25 < areas.max() < 0.4
     assert not black.any()
@@ -75,6 +75,12 @@ def test_a_mixed_image_holds_its_own_by_its_share(mixing):
     white = mixed["share"] * mixed["label"] + (1 - mixed["share"]) * mixed["partner"]
     np.testing.assert_allclose(mixed["image"].mean((1, 2, 3)) / 255, white, atol=0.002)
     assert mixed["share"].std() > 0.15
+
+
+def test_mixup_keeps_the_sum_of_a_pair_of_floats():
+    images = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("f4")
+    mixed = Mixing(mixup=1)({"image": images, "label": np.arange(2)}, 0, 0)["image"]
+    np.testing.assert_allclose(mixed.sum(0), images.sum(0), atol=1e-6)
 
 
 def test_everything_at_once_depends_only_on_seed_and_position():

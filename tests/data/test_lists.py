@@ -3,6 +3,7 @@
 import pytest
 
 import jaxres
+from jaxres import files
 from jaxres.data import lists, sources
 from jaxres.settings import Layout
 
@@ -37,6 +38,9 @@ SAVED = {
     "backslashes": table(",").replace("/", "\\").encode(),
     "quoted": table(",", '"path","label"', '"{0}","{1}"').encode(),
     "another case": table(",").replace("JPG,cat", "jpg,Cat").encode(),
+    "camel case": b"ClassName,ImageId\ncat,cats/1\ncat,cats/a b\nhot dog,d\xc3\xb6gs/2\n",
+    "first row without its suffix": table(",").replace("1.jpg", "1").encode(),
+    "pandas' index, saved twice": table(",", ",Unnamed: 0,file,animal", "{i},{i},{0},{1}").encode(),
     "no suffixes": b"id,label\ncats/1,cat\ncats/a b,cat\nd\xc3\xb6gs/2,hot dog\n",
 }
 
@@ -50,7 +54,7 @@ def read(tmp_path):
     def read(content, name="list.txt", **layout):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        found = lists.read(tmp_path / name, Layout(**layout))
+        found = lists.read(files.Path(tmp_path / name), Layout(**layout))
         return found.get("", found)
 
     return read
@@ -95,6 +99,7 @@ def test_missing_files_are_reported_together_with_their_lines(read, capsys):
         'path,tags\ncats/1.jpg,"a, b"\ncats/a b.JPG,a\ndögs/2.png,b\n',
         "path,tags\ncats/1.jpg,\"['a', 'b']\"\ncats/a b.JPG,['a']\ndögs/2.png,['b']\n",
         "path,a,b\ncats/1.jpg,1,1\ncats/a b.JPG,1,0\ndögs/2.png,0,TRUE\n",
+        "path,y\ncats/1.jpg,\"('a', 'b')\"\ncats/a b.JPG,\"('a',)\"\ndögs/2.png,\"('b',)\"\n",
         "cats/1.jpg,a\ncats/a b.JPG,a\ndögs/2.png,b\ncats/1.jpg,b\n",
     ],
 )
@@ -104,6 +109,41 @@ def test_several_labels_in_any_usual_form(read, text):
         ["a"],
         ["b"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("header", "labels", "expected"),
+    [
+        ("", ["0 1 1", "1 0 0", "0 0 0"], [["1", "2"], ["0"], []]),
+        ("", ["-1 1 1", "1 -1 -1", "-1 -1 1"], [["1", "2"], ["0"], ["2"]]),
+        (
+            "id;tags\n",
+            ["haze wood", "sun wood", "haze sun"],
+            [["haze", "wood"], ["sun", "wood"], ["haze", "sun"]],
+        ),
+        ("id;bus;target;car\n", ["1;1;0", "0;0;1", "0;1;0"], [["bus", "target"], ["car"], ["target"]]),
+        ("id;label\n", ["1,0", "2,0", "1,0"], [["1"], ["2"], ["1"]]),
+    ],
+)
+def test_flags_tags_and_decimal_commas(read, header, labels, expected):
+    text = header + "".join(f"{a}{';' if header else ' '}{b}\n" for a, b in zip(FILES, labels, strict=True))
+    assert classes_of(read(text).with_label_rows()) == expected
+
+
+def test_a_line_for_each_class_keeps_spaces_in_names(read, tmp_path):
+    assert read("cats/1.jpg,stop sign\ncats/1.jpg,car\n", multi_label=True).classes == ["car", "stop sign"]
+    (tmp_path / "val.csv").write_text("cats/1.jpg,stop sign\n")
+    assert lists.read(files.Path(tmp_path / "val.csv"), Layout(multi_label=True), ["stop sign"])[
+        ""
+    ].classes == ["stop sign"]
+
+
+def test_rows_that_are_left_out_add_no_class(read):
+    assert read(table(",") + "Total,3\n", skip_missing=True).classes == ["cat", "hot dog"]
+    assert list(read("path,label,split\ncats/1.jpg,a,train\ngone.jpg,,test\n")) == ["train"]
+    assert (
+        list(read("path,label,is_valid\ncats/1.jpg,0,False\ndögs/2.png,1,True\n")["val"].names) == FILES[2:]
+    )
 
 
 def test_a_comma_in_a_class_name_does_not_part_it(read):
@@ -127,6 +167,8 @@ def test_a_column_of_splits_parts_the_list(read):
         ("path,breed,colour\ncats/1.jpg,a,b\n", {}, "breed, colour. Name one with --label-column"),
         ("path,breed,colour\ncats/1.jpg,a,b\n", {"label_column": "color"}, "Did you mean 'colour'"),
         ("cats/1.jpg,a\ncats/a b.JPG,\ndögs/2.png,b\n", {}, "one label on line 2"),
+        ("cats/1.jpg,a\ncats/a b.JPG,#N/A\ndögs/2.png,b\n", {}, "one label on line 2"),
+        ('cats/1.jpg,a\ncats/a b.JPG,"a\ndögs/2.png,b\n', {}, "label on line 2 of"),
         ("cats/1.jpg,a\ncats/a b.JPG,a,b\ndögs/2.png,b\n", {}, "Lines 2 "),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0", {}, "list.txt"),
     ],

@@ -1,6 +1,7 @@
 """Data that a Python program holds."""
 
 import numpy as np
+import pandas
 import pytest
 from PIL import Image
 from support import QUICK, changed
@@ -23,6 +24,13 @@ class Indexable:
         return self.item(PIXELS[index], LABELS[index])
 
 
+class Shuffling:
+    rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ((PIXELS[chosen], LABELS[chosen]) for chosen in self.rng.permutation(24).reshape(6, 4))
+
+
 def batches(size=8, images=PIXELS):
     return [(images[i : i + size], LABELS[i : i + size]) for i in range(0, 24, size)]
 
@@ -38,6 +46,10 @@ def test_every_form_scores_as_arithmetic_says(tiny):
         list(zip(PIXELS, LABELS, strict=True)),
         Indexable(lambda image, label: (Image.fromarray(image), int(label))),
         Indexable(lambda image, label: {"image": image, "label": label}),
+        tuple(zip(*zip(PIXELS, LABELS, strict=True), strict=True)),
+        pandas.DataFrame({"image": list(PIXELS), "label": LABELS})[::-1],
+        [list(batch) for batch in batches(12)],
+        [(images, np.eye(4)[labels]) for images, labels in batches()],
         batches(5),
         iter(batches(7, np.asarray(tiny.preprocess(PIXELS)))),
     ):
@@ -67,6 +79,8 @@ def test_a_list_of_batches_repeats_and_an_iterator_ends_the_run(tiny, tmp_path):
         ((PIXELS, LABELS[1:]), {}, "24 images and 23 labels"),
         ((PIXELS, LABELS / 3), {}, "fractions"),
         ({"pictures": PIXELS}, {}, "Call them image and label"),
+        ((PIXELS[:3], ["a", None, "b"]), {}, "images 1 have no label"),
+        (Shuffling(), {}, "Pass val="),
         (3, {}, "cannot be a int"),
         (iter(()), {}, "no batches"),
         (iter(batches()), {"max_steps": None}, "max_steps="),

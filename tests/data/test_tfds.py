@@ -1,18 +1,22 @@
 """Sets that TFDS really prepared, read where there is no TensorFlow."""
 
 import importlib.util
+import io
 import shutil
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from PIL import Image
 from support import QUICK, changed, refusal, tiny_model
+from tensorflow_datasets.image_classification.cifar import Cifar10
 
 import jaxres
 from jaxres.data import sources
 from jaxres.settings import Layout
 
 pytestmark = pytest.mark.xdist_group("tfds")
+CIFAR = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), "u1")
 KINDS = ("tfrecord", "array_record")
 
 
@@ -134,6 +138,24 @@ def test_an_unprepared_set_is_prepared_once(tmp_path, capsys):
         assert split("unprepared", tmp_path, "train").counts().tolist() == [3, 3]
         printed = capsys.readouterr()
         assert (printed.err.count("Preparing unprepared"), printed.out) == (times, "")
+
+
+class LocalCifar(Cifar10):
+    """TFDS's own code for CIFAR-10, on a file of three images in place of the download."""
+
+    def _split_generators(self, manager):
+        (path := manager.download_dir / "batch.bin").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(
+            b"".join(bytes([i]) + image.transpose(2, 0, 1).tobytes() for i, image in enumerate(CIFAR))
+        )
+        return {"train": self._generate_examples("train_", [path])}
+
+
+def test_cifars_own_code_prepares_it_without_tensorflow(tmp_path):
+    found = split("local_cifar", tmp_path, "train")
+    for name, label in zip(found.names, found.labels, strict=True):
+        assert np.array_equal(Image.open(io.BytesIO(found.fetch(name))), CIFAR[label])
+    assert len(found) == 3
 
 
 def test_a_manual_download_is_explained(tmp_path):

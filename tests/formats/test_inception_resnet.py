@@ -117,8 +117,7 @@ def test_the_first_of_timms_1001_classes_is_the_background(written, tmp_path, mo
 def test_an_auxiliary_head_for_other_classes_is_listed_as_unused(slim, tmp_path, capsys):
     head = {k: v[..., :2] for k, v in slim.items() if k.startswith(SLIM + "Logits/")}
     facts, _ = command(capsys, "inspect", as_npz(slim | head, tmp_path))
-    assert all("/AuxLogits/" in path for path in facts["unused"])
-    assert len(facts["unused"]) == sum("/AuxLogits/" in name for name in slim)
+    assert set(facts["unused"]) == {name for name in slim if "/AuxLogits/" in name}
 
 
 def test_optimiser_slots_are_no_obstacle(slim, tmp_path):

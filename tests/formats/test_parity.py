@@ -55,7 +55,8 @@ def test_random_variants_match(written, number):
     assert_same_logits(jaxres.load(written / str(number)), written / str(number))
 
 
-@pytest.mark.parametrize("name", [HUB[0], pytest.param(HUB[2], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [HUB[0], HUB[2]])
 def test_photos_give_the_same_input_and_answer(oracle, real_data, tmp_path, name):
     folder = real_data / "imagenet100/images"
     oracle("torch_photos.py", tmp_path / "expected.npz", name, folder)

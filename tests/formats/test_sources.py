@@ -44,7 +44,7 @@ def write(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "backbone."])
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "backbone.", "encoder."])
 def test_the_network_is_found_under_any_prefix_and_the_rest_is_listed(write, capsys, prefix):
     tensors = torch_names()
     path = write(under(prefix, tensors) | {"neck.weight": np.ones((2, 2), "f4")}, "any name.bin")

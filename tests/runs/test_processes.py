@@ -64,11 +64,22 @@ def assert_equal_to_rounding(first, second):
     assert_close(jaxres.load(first / "last"), jaxres.load(second / "last"), 1e-4)
 
 
-def test_twenty_kills_change_nothing(start, tmp_path):
-    options = (60, "--checkpoint-every", 2, "--validate-every", 10, "--ema", 0.9, "--unfreeze", "stem=3")
+@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+def test_kills_change_nothing(start, tmp_path, kills):
+    options = (
+        20 + 2 * kills,
+        "--checkpoint-every",
+        2,
+        "--validate-every",
+        10,
+        "--ema",
+        0.9,
+        "--unfreeze",
+        "stem=3",
+    )
     start("whole", *options).wait()
     run, rng, during_save = tmp_path / "run", random.Random(0), 0
-    for kill in range(20):
+    for kill in range(kills):
         child, newest = start("run", *options), max(saved_steps(run), default=0)
         if kill % 4 == 0:  # While it starts, reads its checkpoint or compiles.
             time.sleep(rng.uniform(0, 1))
@@ -78,7 +89,7 @@ def test_twenty_kills_change_nothing(start, tmp_path):
             time.sleep(rng.uniform(0, 0.05))
         child.signal(signal.SIGKILL).wait(-signal.SIGKILL)
         during_save += is_saving(run)
-    assert during_save >= 3
+    assert during_save >= kills // 6
     assert "Resuming" in start("run", *options).wait()
     assert_identical(run, tmp_path / "whole")
 
@@ -124,6 +135,7 @@ def test_every_layout_gives_the_same_run_and_resumes_the_others(start, tmp_path)
     assert_equal_to_rounding(run, tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_when_either_host_is_killed_the_other_ends_and_the_pair_resumes(start, tmp_path):
     options, run = (20, "--checkpoint-every", 2), tmp_path / "run"
     for victim in (0, 1):

@@ -143,7 +143,7 @@ def test_your_own_optimiser_and_loss_are_part_of_the_recipe(finetune):
         return lambda logits, labels: factor * optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
     finetune(optimizer=optax.sgd(0.1), loss=loss(1.5))
-    with pytest.raises(jaxres.JaxresError, match=r"differs in optimizer\."):
+    with pytest.raises(jaxres.JaxresError, match=r"differs in optimizer function\."):
         finetune(optimizer=optax.sgd(0.2), loss=loss(1.5))
     with pytest.raises(jaxres.JaxresError, match=r"differs in loss\."):
         finetune(optimizer=optax.sgd(0.1), loss=loss(2.5))

@@ -249,7 +249,7 @@ def test_exactly_37_images_are_scored_at_any_batch_size(tmp_path, batch_size):
         ({"optimizer": optax.sgd(0.1), "lr": 0.1}, "no effect with your own optimizer"),
         ({"optimizer": optax.sgd}, "must be one of optax's"),
         ({"loss": lambda logits: 0}, "loss= must be a JAX function"),
-        ({"optimizer": optax.contrib.reduce_on_plateau()}, "optimizer= must update from"),
+        ({"optimizer": optax.contrib.reduce_on_plateau()}, "optimiser must update from"),
         ({"classes": 3}, "a file or a list of names"),
         ({"source": plain_model(classes=5)}, "Build it with 3"),
     ],

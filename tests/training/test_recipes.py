@@ -49,6 +49,17 @@ def test_twelve_updates_agree_with_pytorch(torch_recipes, tiny, name):
     assert gap(params["head"]["kernel"], torch_recipes[name]) < 1e-5
 
 
+@pytest.mark.parametrize(("name", "own"), [("nadam", {}), ("lion", {"b1": 0.5, "weight_decay": 0})])
+def test_any_of_optaxs_optimisers_goes_by_name(name, own):
+    ours = optimizers.direction(Recipe(optimizer=name, **{"momentum": 0.5} if own else {}))
+    found = []
+    for optimizer in (ours, getattr(optax, name)(1.0, **own)):
+        params = jnp.ones(2)
+        _, state = optimizer.update(jnp.array([9.0, 1]), optimizer.init(params), params)
+        found.append(optimizer.update(jnp.array([-0.05, 3]), state, params)[0])
+    np.testing.assert_allclose(found[0], -found[1])
+
+
 def test_losses_agree_with_pytorch(torch_recipes, tiny):
     given, labels = torch_recipes, torch_recipes["labels"]
     rows = np.where(given["flags"], np.arange(4), -1)

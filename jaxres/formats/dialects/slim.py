@@ -6,7 +6,7 @@ from jaxres.preprocessing import Preprocessing
 
 _V1, _V2 = (f"block{{stage}}/unit_{{block}}/bottleneck_v{version}" for version in (1, 2))
 _LEAVES = {"/weights": "kernel", "/biases": "bias", **tf.NORM_LEAVES}
-_WIRING = "the network is wired as slim's is by default, without an output_stride"
+_WIRING = "the network is wired as slim's is by default; for an output_stride, restore into jaxres.create's"
 # The released weights need this, although slim's own table gives resnet_v2 the input of VGG.
 _INCEPTION_INPUT = Preprocessing((299, 299), squash=True, mean=(127.5,) * 3, std=(127.5,) * 3)
 

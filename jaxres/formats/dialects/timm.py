@@ -57,7 +57,8 @@ def refuse_unknown_architecture(config: Mapping[str, Any]) -> None:
         raise JaxresError(
             f"jaxres cannot build timm's {name}{' with ' + ', '.join(sorted(unknown)) if unknown else ''}. "
             "It builds ResNet (also -C, -D, -S, -T, -RS and v2), Wide ResNet, ResNeXt and their SE variants. "
-            "Choose one of those, or write the module and fill it with jaxres.restore."
+            "Choose one of those, or write the module and fill it with jaxres.restore. If the name comes from a "
+            "config.json that is not timm's, move that to another folder."
         )
 
 

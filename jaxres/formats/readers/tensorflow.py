@@ -62,10 +62,9 @@ def read(path: files.Path) -> TensorFile:
     with tf_records.reading(table.path):
         # Under the empty key, V2 starts with a number (of shards) and V1 with a message (its contents).
         if table.get(b"")[:1] == b"\x08":
-            entries = tf_v2.Index(table).entries()
-        else:
-            entries = tf_v1.entries(_v1_shards(path) or [table])
-    return TensorFile("tensorflow", entries, outputs_first=False)
+            index = tf_v2.Index(table)
+            return TensorFile("tensorflow", index.entries(), outputs_first=False, lacking=index.lacking())
+        return TensorFile("tensorflow", tf_v1.entries(_v1_shards(path) or [table]), outputs_first=False)
 
 
 def _table(path: files.Path) -> tf_table.Table:

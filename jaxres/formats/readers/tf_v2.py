@@ -40,6 +40,31 @@ class Index:
             if name[0] and location.type not in records.NOT_NUMBERS
         }
 
+    def lacking(self) -> str:
+        """Why the first shard that is missing or too short cannot be read."""
+        try:
+            for number in self._totals:
+                self._shard(number, 0)
+        except JaxresError as error:
+            return str(error)
+        return ""
+
+    def _shard(self, number: int, end: int) -> str:
+        """The path of a shard, which must reach to the byte `end`."""
+        shard = f"{self._path.removesuffix('.index')}.data-{number:05}-of-{self._header.shards:05}"
+        if not os.path.exists(shard):
+            raise JaxresError(
+                f"{self._path} holds only names and shapes. The weights are in {os.path.basename(shard)}, "
+                "which is missing. Put it in the same folder."
+            )
+        with records.reading(shard):
+            # The total also bounds the memory that tensors which share their bytes could claim.
+            if (size := os.path.getsize(shard)) < (needed := max(end, self._totals[number])):
+                if stand_in := Probe.of(files.Path(shard)).stand_in:
+                    raise JaxresError(f"{shard} {stand_in}")
+                raise DamagedError(f"it has {size:,} bytes, where its index needs {needed:,}")
+        return shard
+
     def _read(self, name: bytes) -> np.ndarray:
         location = self._locations[name]
         shape, dtype = records.describe(name, location, self._path)
@@ -57,19 +82,8 @@ class Index:
     def _values(self, name: bytes, location: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
         if location.size != math.prod(shape) * dtype.itemsize:
             raise DamagedError(f"the size of {records.text(name)} is not that of its shape")
-        shard = f"{self._path.removesuffix('.index')}.data-{location.shard:05}-of-{self._header.shards:05}"
-        if not os.path.exists(shard):
-            raise JaxresError(
-                f"{self._path} holds only names and shapes. The weights are in {os.path.basename(shard)}, "
-                "which is missing. Put it in the same folder."
-            )
+        shard = self._shard(location.shard, location.offset + location.size)
         with records.reading(shard), open(shard, "rb") as file:
-            # The total also bounds the memory that tensors which share their bytes could claim.
-            needed = max(location.offset + location.size, self._totals[location.shard])
-            if (size := os.path.getsize(shard)) < needed:
-                if stand_in := Probe.of(files.Path(shard)).stand_in:
-                    raise JaxresError(f"{shard} {stand_in}")
-                raise DamagedError(f"it has {size:,} bytes, where its index needs {needed:,}")
             data = np.empty(location.size, np.uint8)
             file.seek(location.offset)
             file.readinto(data.data)
