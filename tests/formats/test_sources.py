@@ -52,7 +52,7 @@ def test_the_network_is_found_under_any_prefix_and_the_rest_is_listed(write, cap
     assert np.array_equal(kernel, tensors["conv1.weight"].transpose(2, 3, 1, 0))
     assert "Not using the file's neck (1 tensors)" in capsys.readouterr().err
     facts, _ = command(capsys, "inspect", path)
-    assert (facts["format"], facts["tensors"], facts["unused"]) == ("safetensors", 19, ["neck/kernel"])
+    assert (facts["format"], facts["tensors"], facts["unused"]) == ("safetensors", 19, ["neck.weight"])
     assert (facts["params"], facts["classes"]) == (588 + 2 * 144 + 3 * 8 + 10, ["0", "1"])
 
 
