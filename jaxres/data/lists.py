@@ -3,6 +3,8 @@
 import collections
 import concurrent.futures
 import dataclasses
+import functools
+import os
 import posixpath
 import unicodedata
 from collections.abc import Collection
@@ -130,26 +132,32 @@ def _joined(root: files.Path, name: str) -> files.Path:
 def _existing(root: files.Path, listed: list[str]) -> list[str]:
     """Each entry's file, or "". Folders are listed once each: asking for a million files takes minutes."""
     found = [name.replace("\\", "/") for name in listed]
-    by_folder = collections.defaultdict(list)
-    for index, name in enumerate(found):
-        by_folder[name[: name.rfind("/") + 1]].append(index)
+    folders, remote, start = (
+        list({name[: name.rfind("/") + 1] for name in found}),
+        files.is_remote(root),
+        str(root),
+    )
 
     def contents(folder: str) -> list[str]:
         try:
-            return files.names(_joined(root, folder))
+            if remote or "://" in folder or folder.startswith("~/"):
+                return files.names(_joined(root, folder))
+            return os.listdir(os.path.join(start, folder))
         except (OSError, ValueError):
             return []
 
+    absent = set(found)
     with concurrent.futures.ThreadPoolExecutor(_LISTING_THREADS) as threads:
-        mapped = threads.map if files.is_remote(root) else map
-        for folder, names in zip(by_folder, mapped(contents, by_folder), strict=True):
-            exact, near = set(names), None
-            for index in by_folder[folder]:
-                if (name := found[index][len(folder) :]) not in exact:
-                    near = near or _by_other_spellings(names)
-                    match = near.get(_folded(name))
-                    found[index] = folder + match if match else ""
-    return found
+        for folder, names in zip(folders, (threads.map if remote else map)(contents, folders), strict=True):
+            absent.difference_update(map(folder.__add__, names))
+    spellings = functools.cache(lambda folder: _by_other_spellings(contents(folder)))
+
+    def other(name: str) -> str:
+        folder = name[: name.rfind("/") + 1]
+        match = spellings(folder).get(_folded(name[len(folder) :]))
+        return folder + match if match else ""
+
+    return [other(name) if name in absent else name for name in found] if absent else found
 
 
 def _by_other_spellings(names: list[str]) -> dict[str, str]:
@@ -158,7 +166,7 @@ def _by_other_spellings(names: list[str]) -> dict[str, str]:
     for name in filter(images.is_named, names):
         for spelling in (name, posixpath.splitext(name)[0]):
             spellings[_folded(spelling)].append(name)
-    return {"": ""} | {spelling: same[0] for spelling, same in spellings.items() if len(same) == 1}
+    return {spelling: same[0] for spelling, same in spellings.items() if len(same) == 1}
 
 
 def _folded(name: str) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxres import files
@@ -45,7 +45,7 @@ class Table:
         plural: the header calls the labels "tags" or the like.
     """
 
-    lines: list[int] = dataclasses.field(default_factory=list)
+    lines: Sequence[int] = ()
     paths: list[str] = dataclasses.field(default_factory=list)
     labels: list[str | tuple[str, ...]] = dataclasses.field(default_factory=list)
     splits: list[str] = dataclasses.field(default_factory=list)
@@ -80,7 +80,7 @@ def read(path: files.Path, layout: Layout) -> Table:
     try:
         separator = _separator(head)
         columns = _columns(path, list(itertools.islice(_rows(text[:1_000_000], separator), _SAMPLED)), layout)
-        return _entries(path, _rows(text, separator), columns)
+        return _regular(text, separator, columns) or _entries(path, _rows(text, separator), columns)
     except csv.Error as error:
         raise JaxresError(
             f"{path} is not a table ({brief(error)}). Close any open quotes. {_EXAMPLE}"
@@ -224,8 +224,24 @@ def _label_columns(
     )
 
 
+def _regular(text: str, separator: str, columns: _Columns) -> Table | None:
+    """The entries, ten times faster, if every line is whole and no cell has a space, a quote or a comment."""
+    if columns.label is None or columns.split is not None:
+        return None
+    body, cut = text.split("\n", columns.first_line - 1)[-1].rstrip() + "\n", re.escape(separator)
+    cell = rf"""[^\s"'#{cut}]++"""
+    if not re.fullmatch(rf"(?:{cell}(?:{cut}{cell}){{{columns.width - 1}}}\n)*+", body):
+        return None
+    cells = body.replace(separator, "\n").split()
+    paths, labels = cells[columns.path :: columns.width], cells[columns.label :: columns.width]
+    return Table(
+        range(columns.first_line, columns.first_line + len(paths)), paths, [*labels], plural=columns.plural
+    )
+
+
 def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
-    table, odd = Table(plural=columns.plural), []
+    lines: list[int] = []
+    table, odd = Table(lines, plural=columns.plural), []
     shared: dict[str | tuple[str, ...], str | tuple[str, ...]] = {}  # One object for each distinct label.
     last = max(columns.width, columns.path + 1)
     for line, cells in rows:
@@ -249,7 +265,7 @@ def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
         if columns.split is not None:
             table.splits.append(_SPLIT_MARKS.get(cells[columns.split].casefold(), ""))
             odd += [str(line)] * (not table.splits[-1])
-        table.lines.append(line)
+        lines.append(line)
         table.paths.append(cells[columns.path])
         table.labels.append(shared.setdefault(label, label))
     if odd:

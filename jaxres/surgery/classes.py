@@ -22,6 +22,8 @@ def find(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     """
     found: dict[str, int] = {}
     for spelling in (str, _folded, lambda name: _folded(name.split(", ")[0])):
+        if len(found) == len(names):
+            break
         places: dict[str, list[int]] = {}
         for index, name in enumerate(known):
             places.setdefault(spelling(name), []).append(index)

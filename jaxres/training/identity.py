@@ -32,9 +32,10 @@ def digest(parts: Iterable[Any]) -> str:
         data = (
             part.encode(errors="backslashreplace")
             if isinstance(part, str)
-            else trees.to_numpy(part).tobytes()
+            else np.ascontiguousarray(trees.to_numpy(part)).reshape(-1).view(np.uint8).data
         )
-        hashed.update(len(data).to_bytes(8, "little") + data)
+        hashed.update(len(data).to_bytes(8, "little"))
+        hashed.update(data)
     return hashed.hexdigest()[:32]
 
 

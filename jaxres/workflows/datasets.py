@@ -22,7 +22,7 @@ from jaxres.training import hosts, identity
 from jaxres.training.config import Validation
 
 _MOST_CHECKED = 20_000
-_SAMPLED = 500
+_SAMPLED = 100
 _HELD_OUT_BATCHES = 20
 
 

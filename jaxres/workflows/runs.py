@@ -130,7 +130,6 @@ def _train(
 ) -> tuple[dict[str, Any], Any, Scores | None]:
     """Returns the result, the best variables and, if they are at hand, their scores."""
     plan, running, model = planned.plan, planned.options.running, planned.plan.updater.model
-    devices.keep_freed_memory()
     watching = (
         watchers.of(planned.options.watching, folder.path / run_folder.EVENTS) if hosts.is_first() else []
     )

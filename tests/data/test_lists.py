@@ -71,6 +71,17 @@ def test_every_way_to_save_gives_the_same_examples(read, case):
     assert [found.fetch(name).decode() for name in found.names] == FILES
 
 
+@pytest.mark.parametrize(
+    "text", ["{0} a\n{1} b\n", "My list\n\nn,label,path\n1,a,{0}\n2,b,{1}", "{0}|a\n{1}|b\n\n"]
+)
+def test_a_list_without_spaces_or_quotes(read, text):
+    found = read(text.format(*FILES[::2]))
+    assert (list(found.names), found.classes, found.labels.tolist()) == (FILES[::2], ["a", "b"], [0, 1])
+    line = 1 + text.partition("{1}")[0].count("\n")
+    with pytest.raises(jaxres.JaxresError, match=f"line {line}: gone.jpg"):
+        read(text.format(FILES[0], "gone.jpg"))
+
+
 def test_numbers_keep_their_order_and_a_spreadsheets_decimals_go(read):
     found = read("cats/1.jpg,10.0\ncats/a b.JPG,2.0\ndögs/2.png,10\n")
     assert (found.classes, found.labels.tolist()) == (["2", "10"], [1, 0, 1])

@@ -70,7 +70,7 @@ def test_logits_match(written, name, capsys, record_property):
 
 def test_weights_are_found_beside_optimiser_state_a_namespace_and_numpy_scalars(written, capsys):
     facts, _ = command(capsys, "inspect", written / "networks/timm/weights")
-    assert {path.split("/")[0] for path in facts["unused"]} == {"metric", "state_dict_ema"}
+    assert {name.split(".")[0] for name in facts["unused"]} == {"metric", "state_dict_ema"}
     assert "optimizer.state.0.exp_avg" in jaxres.read_tensors(written / "networks/timm/weights")
     assert facts["input"].startswith("48x48 rgb, crop 0.75")
 
