@@ -50,7 +50,7 @@ def _merged(listed: Examples) -> Examples:
     """Multi-label data may give each of an image's classes on a line of its own."""
     if len(set(listed.names)) == len(listed):
         return listed
-    members = collections.defaultdict(set)
+    members: dict[str, set[int]] = collections.defaultdict(set)
     for name, row in zip(listed.names, listed.with_label_rows().labels.tolist(), strict=True):
         members[name].update(label for label in row if label >= 0)
     if listed.multi_label:
