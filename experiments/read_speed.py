@@ -1,4 +1,4 @@
-"""python experiments/read_speed.py
+"""python experiments/read_speed.py [RUNS]
 
 Times a whole process that reads every tensor of a ResNet-50 (100 MB), with jaxres and with the file's own
 framework, and gives its peak memory. It needs `make peers`.
@@ -13,6 +13,7 @@ import tempfile
 import time
 
 PEERS = str(pathlib.Path(__file__).parents[1].resolve() / ".peers/bin/python")
+RUNS = int(sys.argv[1]) if sys.argv[1:] else 3
 WRITE = (
     """
 import torch, torchvision, safetensors.torch
@@ -63,7 +64,7 @@ def main() -> None:
         for name, theirs in THEIRS.items():
             shown = []
             for python, code in ((sys.executable, OURS), (PEERS, theirs)):
-                runs = [measure(python, f"path = {name!r}; {code}", folder) for _ in range(3)]
+                runs = [measure(python, f"path = {name!r}; {code}", folder) for _ in range(RUNS)]
                 seconds, peak = map(statistics.median, zip(*runs, strict=True))
                 shown.append(f"{seconds:.1f} s, {peak:.0f} MB")
             print(f"{name}: jaxres {shown[0]}; its framework {shown[1]}", flush=True)

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from jaxres.surgery.stem import adapt_stem
     from jaxres.workflows.exporting import export
     from jaxres.workflows.finetuning import finetune, train
-    from jaxres.workflows.models import create, from_module, load, read_tensors, save
+    from jaxres.workflows.models import create, from_module, load, save
     from jaxres.workflows.own_loop import make_step
     from jaxres.workflows.predicting import predict
+    from jaxres.workflows.reading import read_tensors
     from jaxres.workflows.reports import report
     from jaxres.workflows.scoring import evaluate
     from jaxres.workflows.variables import average, cast, diff, drop, graft, rename, restore, select
@@ -33,9 +34,10 @@ _HOMES = {
     "surgery.stem": ("adapt_stem",),
     "workflows.exporting": ("export",),
     "workflows.finetuning": ("finetune", "train"),
-    "workflows.models": ("create", "from_module", "load", "read_tensors", "save"),
+    "workflows.models": ("create", "from_module", "load", "save"),
     "workflows.own_loop": ("make_step",),
     "workflows.predicting": ("predict",),
+    "workflows.reading": ("read_tensors",),
     "workflows.reports": ("report",),
     "workflows.scoring": ("evaluate",),
     "workflows.variables": ("average", "cast", "diff", "drop", "graft", "rename", "restore", "select"),

@@ -12,18 +12,13 @@ import numpy as np
 
 from jaxres import files
 from jaxres.checkpoint.arrays import DamagedError
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.surgery import trees
-from jaxres.surgery.tensors import Entry
 
 _METADATA = "_METADATA"
 # Arrays are compressed, and an optimiser's state can be all zeros.
 _GREATEST_GROWTH, _ALLOWANCE = 1024, 1 << 26
-
-
-def is_item(folder: files.Path) -> bool:
-    """Whether Orbax saved a tree in this folder."""
-    return folder.is_dir() and (folder / _METADATA).exists()
 
 
 def open_item(folder: files.Path) -> dict[str, Entry]:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from jaxres import files, settings
 from jaxres.checkpoint import arrays, manifest
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.graph.graph import Graph
 from jaxres.model import Model
 from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
 from jaxres.surgery import trees
-from jaxres.surgery.tensors import Bundle, Entry
+from jaxres.surgery.tensors import Bundle
 
 MANIFEST = "model.json"
 ITEMS = ("variables", "mean_image")

@@ -7,12 +7,13 @@ from typing import Any
 
 from jaxres import layers, paths
 from jaxres.architectures import catalog
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.graph import weights
 from jaxres.graph.graph import Graph, Node
 from jaxres.graph.trace import trace
 from jaxres.layers.base import Shape
-from jaxres.surgery.tensors import Entry, squeezed
+from jaxres.surgery.tensors import squeezed
 
 Tensors = Mapping[str, Entry]
 

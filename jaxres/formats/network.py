@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Mapping
 
+from jaxres.entry import Entry
 from jaxres.formats.dialects.dialect import Conventions
 from jaxres.graph.graph import Graph
-from jaxres.surgery.tensors import Entry
 
 
 @dataclasses.dataclass(frozen=True)

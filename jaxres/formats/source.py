@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxres import console, files, settings
 from jaxres.checkpoint import destination, model_folder
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, suggestion
 from jaxres.formats import detect, hub, recognise
 from jaxres.formats import hints as apply_hints
@@ -20,7 +21,7 @@ from jaxres.graph.graph import IMAGE, Graph
 from jaxres.model import Model
 from jaxres.settings import Hints
 from jaxres.surgery import trees
-from jaxres.surgery.tensors import Bundle, Entry, is_training_state
+from jaxres.surgery.tensors import Bundle, is_training_state
 
 _OVERRIDDEN_BY = {"mean": ("mean", "std", "mean_image", "standardize", "channels", "size", "crop")}
 _FLAX_LEAVES = {

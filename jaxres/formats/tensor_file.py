@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxres.surgery.tensors import Entry
+from jaxres.entry import Entry
 
 _TO_FLAX = {4: (2, 3, 1, 0), 2: (1, 0)}
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxres import paths
+from jaxres.entry import Entry
 from jaxres.model import Model
 from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
 from jaxres.surgery import classes, gaps, head, stem, trees, wiring
 from jaxres.surgery.report import RestoreReport, Row
-from jaxres.surgery.tensors import Bundle, Entry, is_training_state, squeezed
+from jaxres.surgery.tensors import Bundle, is_training_state, squeezed
 
 Adapter = tuple[str, Callable[[np.ndarray], np.ndarray]]
 

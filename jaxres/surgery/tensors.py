@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
+from jaxres.entry import Entry
 from jaxres.graph.graph import Graph
 from jaxres.model import Model
 from jaxres.preprocessing import Preprocessing
@@ -18,31 +17,6 @@ _TRAINING_STATE = re.compile(
     r"|/(Momentum|Adam|Adagrad|Adadelta|RMSProp|Ftrl|ExponentialMovingAverage)(_\d+)?(:0)?$"
     r"|^(step|epoch|iteration|learning_rate)(:0)?$"
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """One tensor, whose shape and dtype are known without reading it."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    read: Callable[[], Any]
-
-    @classmethod
-    def of(cls, leaf: Any) -> "Entry":
-        """The entry of a value in memory."""
-        array = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
-        return cls(tuple(array.shape), array.dtype, lambda: leaf)
-
-    def transposed(self, axes: tuple[int, ...]) -> "Entry":
-        """The entry with its axes in another order."""
-        return Entry(
-            tuple(self.shape[axis] for axis in axes), self.dtype, lambda: self.read().transpose(axes)
-        )
-
-    def reshaped(self, shape: tuple[int, ...]) -> "Entry":
-        """The entry with another shape of the same size."""
-        return Entry(shape, self.dtype, lambda: self.read().reshape(shape))
 
 
 @dataclasses.dataclass(frozen=True)

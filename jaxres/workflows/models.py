@@ -64,12 +64,6 @@ def with_hints(model: Model, hints: Hints) -> Model:
     return model.replace(classes=apply_hints.classes(hints.classes, model.num_classes))
 
 
-def read_tensors(source: files.Location) -> dict[str, np.ndarray]:
-    """Every tensor of a checkpoint of any network, under the file's own name and in its own axis order."""
-    stored = open_source(source, None).stored
-    return {name: trees.to_numpy(value) for name, value in stored.read(list(stored.entries)).items()}
-
-
 def create(
     name: str, num_classes: int = 1000, *, in_channels: int = 3, seed: int = 0, **options: Any
 ) -> Model:

@@ -1,6 +1,8 @@
 """Released files among other files, incomplete, and with hints that do not fit."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 from support import command, refusal
@@ -43,3 +45,9 @@ def test_a_mean_alone_leaves_the_deviation_an_assumption(copied, capsys):
 
 def test_a_wrong_dialect_is_blamed_and_not_the_file(copied, capsys):
     assert "it reads as cifar" in refusal(capsys, "inspect", copied / "best.th", "--dialect", "slim-v1")
+
+
+def test_reading_a_file_does_not_import_jax(copied):
+    code = "import sys, jaxres; print(len(jaxres.read_tensors(sys.argv[1])), 'jax' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, copied / "model.ckpt-27524"], text=True)
+    assert printed.split() == ["259", "False"]

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from jaxres.entry import Entry
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 _UNIT, _BLOCK = "block{stage}/unit{block}", "stage{stage}/block{block}"
 

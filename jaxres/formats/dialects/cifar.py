@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 _AKAMASTER = Preprocessing((32, 32), crop=1.0)  # It normalises by ImageNet's statistics.
 _KUANGLIU = _AKAMASTER.replace(mean=(125.307, 122.961, 113.8575), std=(51.5865, 50.847, 51.255))

@@ -6,6 +6,7 @@ import string
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.formats import assemble
 from jaxres.formats.dialects import tf_conventions as tf
@@ -13,7 +14,6 @@ from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 Tensors = Mapping[str, Entry]
 _LEAVES = {

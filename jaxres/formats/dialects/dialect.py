@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.formats import assemble
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 TORCH_LEAVES = {".weight": "weight", ".bias": "bias", ".running_mean": "mean", ".running_var": "var"}
 """The leaf `weight` is a kernel or a norm's scale, by its rank."""

@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats import assemble
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 _NAME = re.compile(r"(?:(?:Bottleneck)?ResNetBlock_([0-9]{1,4})/)?(.+)", re.DOTALL)
 _FIRST_MEAN = "bn_init/mean"

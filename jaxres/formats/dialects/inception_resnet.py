@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxres.architectures.inception_resnet import InceptionResNetV2
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats import assemble, hub
 from jaxres.formats.dialects import timm
@@ -14,7 +15,6 @@ from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.graph.trace import trace
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 Tensors = Mapping[str, Entry]
 INPUT = Preprocessing((299, 299), squash=True, mean=(127.5,) * 3, std=(127.5,) * 3)

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jaxres.architectures.inception_resnet import STAGES, STEM, Conv, Steps
+from jaxres.entry import Entry
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.dialects.inception_resnet import INPUT, LAST, SLIM, Tensors, build, unit_path
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.surgery.tensors import Entry, is_training_state
+from jaxres.surgery.tensors import is_training_state
 
 Translation = tuple[dict[str, tuple[str, Entry]], dict[str, Any]]
 _CONV = {"kernel": "params/{}/kernel", "bias": "params/{}/bias"}

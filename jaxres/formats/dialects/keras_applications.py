@@ -6,11 +6,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry, is_training_state
+from jaxres.surgery.tensors import is_training_state
 
 CAFFE_MODE = Preprocessing(mean=(103.939, 116.779, 123.68), std=(1.0,) * 3, channels="bgr")
 TF_MODE = Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.formats import assemble
 from jaxres.formats.dialects.dialect import Conventions, Dialect, Variant
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph, Node
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 _UNIT, _BLOCK = "group{stage}/block{block}", "stage{stage}/block{block}"
 _FIRST = "stage1/block0"

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.formats import hub
 from jaxres.formats.dialects.dialect import Conventions
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 BLOCK = "stage{stage}/block{block}"
 NORM_LEAVES = {"/gamma": "scale", "/beta": "bias", "/moving_mean": "mean", "/moving_variance": "var"}

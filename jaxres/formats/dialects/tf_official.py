@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats import assemble
 from jaxres.formats.dialects import tf_conventions as tf
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
-from jaxres.surgery.tensors import Entry
 
 _WIRING = (
     "the numbered layers are those of TensorFlow's official ResNet, with symmetric padding and epsilon 1e-5"

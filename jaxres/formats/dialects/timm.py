@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxres import settings
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.dialects.dialect import Conventions, Dialect, Variant
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.layers.elementwise import ACTIVATIONS
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 # Other architectures have these very tensors (resnetaa50 has ResNet-50's), so only known names pass.
 _KNOWN = re.compile(

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxres import settings
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
-from jaxres.surgery.tensors import Entry
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _WARPED_FROM = 384

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.dialects import inception_resnet, timm
 from jaxres.formats.dialects.dialect import Dialect
@@ -17,7 +18,6 @@ from jaxres.formats.exporters import equivalence
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.layers import window
-from jaxres.surgery.tensors import Entry
 
 _LEAVES = {
     "kernel": "weight",

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats import assemble
 from jaxres.graph import weights
 from jaxres.graph.graph import IMAGE, Graph, Node, frozen
 from jaxres.layers.base import Layer, Shape
-from jaxres.surgery.tensors import Entry
 
 MOST_LAYERS = 20_000
 

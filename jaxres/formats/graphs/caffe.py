@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.formats.graphs import caffe_input, caffe_wiring
 from jaxres.formats.graphs.composer import Composer, decimal, require, translating
@@ -19,7 +20,7 @@ from jaxres.formats.readers.caffe_net import Layer
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import IMAGE, Graph
 from jaxres.settings import Hints
-from jaxres.surgery.tensors import Entry, squeezed
+from jaxres.surgery.tensors import squeezed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.formats import assemble
 from jaxres.formats.graphs.builder import Builder
 from jaxres.graph.graph import Graph
 from jaxres.layers import window
 from jaxres.layers.base import Layer
-from jaxres.surgery.tensors import Entry
 
 _LONGEST_SIDE = 16384
 _MOST_BANDS = 1024

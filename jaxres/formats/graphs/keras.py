@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.formats.dialects import dialects
 from jaxres.formats.graphs import keras_input, keras_layers, keras_versions, keras_wiring
@@ -16,7 +17,6 @@ from jaxres.formats.readers.keras_names import Config, name_of
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import IMAGE
 from jaxres.settings import Hints
-from jaxres.surgery.tensors import Entry
 
 _OPERANDS = ("x1", "x2", "y", "bias")
 

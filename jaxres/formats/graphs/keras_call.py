@@ -6,10 +6,10 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from jaxres.entry import Entry
 from jaxres.errors import some
 from jaxres.formats.graphs.composer import Composer, require
 from jaxres.layers.base import Layer
-from jaxres.surgery.tensors import Entry
 
 _WIDEST_WINDOW = 4096
 

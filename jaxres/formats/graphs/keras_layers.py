@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.graphs import keras_wiring
 from jaxres.formats.graphs.composer import decimal, require
 from jaxres.formats.graphs.keras_call import Call, Tensor
 from jaxres.layers import window
 from jaxres.layers.elementwise import ACTIVATIONS
-from jaxres.surgery.tensors import Entry
 
 _AUGMENTATIONS = ("Flip", "Rotation", "Translation", "Zoom", "Contrast", "Brightness", "Height", "Width")
 _NOISE = ("GaussianNoise", "GaussianDropout", "AlphaDropout", *(f"Random{word}" for word in _AUGMENTATIONS))

@@ -6,11 +6,11 @@ import math
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.formats.graphs.composer import decimal, require
 from jaxres.formats.graphs.onnx_call import Call, Feature, Rule
 from jaxres.graph.graph import IMAGE
 from jaxres.layers import window
-from jaxres.surgery.tensors import Entry
 
 
 def _padding(call: Call, x: Feature, kernel: list[int]) -> window.Padding:

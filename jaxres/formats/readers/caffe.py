@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.formats import detect, protos
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import caffe_net, caffe_schema
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.surgery.tensors import Entry
 
 # Blobs have only a place in their layer. A batch norm's are not yet divided by the third.
 _BLOB_NAMES = {

@@ -8,15 +8,14 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import streams
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.surgery.tensors import Entry
 
 _KIND = "Flax msgpack"
 _START = re.compile(rb"([\x81-\x8f]|\xde..|\xdf\0...)([\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
@@ -101,7 +100,7 @@ class _Parser:
             return None
         if not re.fullmatch(r"bool|(b?float|u?int|complex)\d\w*", name):
             raise ValueError("an array has an unknown dtype")
-        dtype = jnp.dtype(name)
+        dtype = np.dtype(name)
         size = math.prod(shape) * dtype.itemsize
         if end - self.position - size not in (2, 3, 5):  # What remains is the bytes' own header.
             raise ValueError("an array's bytes do not fit its shape")

@@ -6,11 +6,11 @@ import math
 import os
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
-from jaxres.surgery.tensors import Entry
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MOST_EXPANSION = 32
@@ -75,7 +75,7 @@ def _dtype(dataset: Any) -> Any:
     if dataset.shape is None:
         return None
     if dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and not dataset.dtype.names:
-        return np.dtype(jnp.bfloat16)  # HDF5 lacks the type, so Keras stores two opaque bytes.
+        return np.dtype(ml_dtypes.bfloat16)  # HDF5 lacks the type, so Keras stores two opaque bytes.
     return dataset.dtype.newbyteorder("=") if dataset.dtype.kind in "biufc" else None
 
 

@@ -5,15 +5,14 @@ import warnings
 import zipfile
 from typing import IO, Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import streams
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.surgery.tensors import Entry
 
 
 def recognises(probe: Probe) -> bool:
@@ -41,7 +40,7 @@ def _entry(path: files.Path, archive: zipfile.ZipFile, name: str) -> Entry | Non
         shape, fortran, stored = _header(member)
         start = member.tell()
     if stored == np.dtype("V2"):  # numpy cannot name bfloat16 in a file.
-        stored = jnp.dtype("bfloat16")
+        stored = np.dtype("bfloat16")
     elif stored.kind not in "biufc":
         return None
     size = math.prod(streams.sizes(shape)) * stored.itemsize

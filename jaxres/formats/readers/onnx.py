@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats import protos
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import streams
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.surgery.tensors import Entry
 
 MOST_PARTS = 100_000
 """The most operators, and the most tensors, of one file."""

@@ -3,7 +3,6 @@
 import re
 
 from jaxres import console, files
-from jaxres.checkpoint import foreign
 from jaxres.formats.probe import Probe
 from jaxres.formats.tensor_file import TensorFile
 
@@ -35,6 +34,8 @@ def entry_points(path: files.Path) -> list[files.Path]:
 
 def read(path: files.Path) -> TensorFile:
     """Lists the arrays under their keys joined with slashes, after the item's name if there are several."""
+    from jaxres.checkpoint import foreign
+
     items = _items(path)
     entries = {
         f"{item.name}/{name}" if len(items) > 1 else name: entry
@@ -44,13 +45,17 @@ def read(path: files.Path) -> TensorFile:
     return TensorFile("orbax", entries, outputs_first=False)
 
 
+def _is_item(folder: files.Path) -> bool:
+    return folder.is_dir() and (folder / "_METADATA").exists()
+
+
 def _items(folder: files.Path) -> list[files.Path]:
     if _UNFINISHED in folder.name or not folder.is_dir():
         return []
-    if foreign.is_item(folder):
+    if _is_item(folder):
         return [folder]
     children = [child for child in files.children(folder) if _UNFINISHED not in child.name]
     # Steps of older versions have no mark of their own, and are known by the manager's default item.
     if {"_CHECKPOINT_METADATA", "default"} & {child.name for child in children}:
-        return [child for child in children if foreign.is_item(child)]
+        return [child for child in children if _is_item(child)]
     return []

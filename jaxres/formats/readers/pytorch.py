@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import pytorch_containers as containers
 from jaxres.formats.readers import pytorch_tensors, shards, streams
 from jaxres.formats.readers.pickles import Inert
 from jaxres.formats.tensor_file import TensorFile
-from jaxres.surgery.tensors import Entry
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _SUFFIX = ".bin"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxres.errors import JaxresError, brief
@@ -32,7 +32,7 @@ TYPES: dict[int, tuple[Any, str]] = {
     11: (np.int8, "ints"),
     12: (np.uint8, "ints"),
     13: (np.int32, "ints"),
-    14: (jnp.bfloat16, "halves"),
+    14: (ml_dtypes.bfloat16, "halves"),
     15: (np.int16, "ints"),
     16: (np.uint16, "ints"),
     17: (np.uint16, "ints"),

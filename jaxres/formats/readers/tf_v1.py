@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
+from jaxres.entry import Entry
 from jaxres.formats.readers import tf_records as records
 from jaxres.formats.readers.tf_records import Extents, Shape
 from jaxres.formats.readers.tf_table import DamagedError, Table
-from jaxres.surgery.tensors import Entry
 
 
 def entries(tables: list[Table]) -> dict[str, Entry]:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import tf_records as records
 from jaxres.formats.readers.tf_records import Extents, Shape
 from jaxres.formats.readers.tf_table import DamagedError, Table, checksum
-from jaxres.surgery.tensors import Entry
 
 
 class Index:
