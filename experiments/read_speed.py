@@ -42,7 +42,7 @@ THEIRS = {
     "v1": _TENSORFLOW,
     "v2": _TENSORFLOW,
     "a.h5": "import keras; keras.saving.load_model(path, compile=False).get_weights()",
-    "a.onnx": "import onnxruntime; onnxruntime.InferenceSession(path)",
+    "a.onnx": "import onnx; list(map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer))",
 }
 OURS = "import jaxres; [value.max() for value in jaxres.read_tensors(path).values()]"  # Touches every byte.
 

@@ -1,10 +1,11 @@
 """A tensor that is read only when it is needed. It imports no JAX, so that reading a file does not."""
 
+import contextlib
 import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - Gives numpy the names of bfloat16 and the 8-bit floats.
 import numpy as np
 
 
@@ -31,3 +32,11 @@ class Entry:
     def reshaped(self, shape: tuple[int, ...]) -> "Entry":
         """The entry with another shape of the same size."""
         return Entry(shape, self.dtype, lambda: self.read().reshape(shape))
+
+
+def dtype_of(name: Any) -> np.dtype:
+    """As `np.dtype`, which knows bfloat16 and the 8-bit floats only after a slow import."""
+    with contextlib.suppress(TypeError):
+        return np.dtype(name)
+    importlib.import_module("ml_dtypes")
+    return np.dtype(name)

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxres import files
-from jaxres.entry import Entry
+from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import streams
@@ -100,7 +100,7 @@ class _Parser:
             return None
         if not re.fullmatch(r"bool|(b?float|u?int|complex)\d\w*", name):
             raise ValueError("an array has an unknown dtype")
-        dtype = np.dtype(name)
+        dtype = dtype_of(name)
         size = math.prod(shape) * dtype.itemsize
         if end - self.position - size not in (2, 3, 5):  # What remains is the bytes' own header.
             raise ValueError("an array's bytes do not fit its shape")

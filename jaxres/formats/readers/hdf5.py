@@ -6,10 +6,9 @@ import math
 import os
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from jaxres.entry import Entry
+from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError, brief
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -75,7 +74,7 @@ def _dtype(dataset: Any) -> Any:
     if dataset.shape is None:
         return None
     if dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and not dataset.dtype.names:
-        return np.dtype(ml_dtypes.bfloat16)  # HDF5 lacks the type, so Keras stores two opaque bytes.
+        return dtype_of("bfloat16")  # HDF5 lacks the type, so Keras stores two opaque bytes.
     return dataset.dtype.newbyteorder("=") if dataset.dtype.kind in "biufc" else None
 
 

@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxres import files
-from jaxres.entry import Entry
+from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import streams
@@ -40,7 +40,7 @@ def _entry(path: files.Path, archive: zipfile.ZipFile, name: str) -> Entry | Non
         shape, fortran, stored = _header(member)
         start = member.tell()
     if stored == np.dtype("V2"):  # numpy cannot name bfloat16 in a file.
-        stored = np.dtype("bfloat16")
+        stored = dtype_of("bfloat16")
     elif stored.kind not in "biufc":
         return None
     size = math.prod(streams.sizes(shape)) * stored.itemsize

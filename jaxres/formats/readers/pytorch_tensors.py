@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxres.entry import Entry
+from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError
 from jaxres.formats.readers import streams
 from jaxres.formats.readers.pickles import Inert
@@ -59,7 +59,7 @@ def storage_dtype(kind: Inert) -> Any:
     name = kind.name.rpartition(".")[2].removesuffix("Storage")
     if name not in _STORAGES:
         raise ValueError(f"it has the unknown storage {kind.name}")
-    return np.dtype(_STORAGES[name])
+    return dtype_of(_STORAGES[name])
 
 
 def find(root: Any, pickle_size: int, data_size: int) -> dict[str, Entry]:
@@ -146,7 +146,7 @@ def _tensor(node: Any, name: str) -> Entry | None:
     if function in ("_rebuild_tensor", "_rebuild_tensor_v2"):
         return _view(args[0], args[0].dtype, *args[1:4], flags=args[6] if len(args) > 6 else None)
     if function == "_rebuild_tensor_v3":
-        dtype = np.dtype(args[6].name.removeprefix("torch."))
+        dtype = dtype_of(args[6].name.removeprefix("torch."))
         return _view(args[0], dtype, *args[1:4], flags=args[7] if len(args) > 7 else None)
     if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
         return _tensor(Inert(args[0].name, args[2]), name)

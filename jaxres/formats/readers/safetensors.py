@@ -2,11 +2,10 @@
 
 import functools
 
-import numpy as np
 import safetensors
 
 from jaxres import files
-from jaxres.entry import Entry
+from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError, brief
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import shards, streams
@@ -50,7 +49,7 @@ def _read_file(path: files.Path) -> TensorFile:
         kind = code.rstrip("0123456789")
         if code != "BOOL" and (kind not in _KINDS or code == "F4"):
             raise JaxresError(f"{name} in {path} is quantised ({code}). Use a 16- or 32-bit checkpoint.")
-        dtype = np.dtype(bool if code == "BOOL" else _KINDS[kind] + code[len(kind) :])
+        dtype = dtype_of(bool if code == "BOOL" else _KINDS[kind] + code[len(kind) :])
         get = streams.parsing(path, "safetensors")(functools.partial(file.get_tensor, name))
         entries[name] = Entry(tuple(view.get_shape()), dtype, get)
     metadata = file.metadata() or {}

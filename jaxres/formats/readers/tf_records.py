@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from jaxres.entry import dtype_of
 from jaxres.errors import JaxresError, brief
 from jaxres.formats import protos
 from jaxres.formats.readers.tf_table import DamagedError
@@ -32,7 +32,7 @@ TYPES: dict[int, tuple[Any, str]] = {
     11: (np.int8, "ints"),
     12: (np.uint8, "ints"),
     13: (np.int32, "ints"),
-    14: (ml_dtypes.bfloat16, "halves"),
+    14: ("bfloat16", "halves"),
     15: (np.int16, "ints"),
     16: (np.uint16, "ints"),
     17: (np.uint16, "ints"),
@@ -129,7 +129,7 @@ def describe(name: bytes, message: Any, path: str) -> tuple[Shape, np.dtype]:
     shape = tuple(axis.size for axis in message.shape.axes)
     if len(shape) > 32 or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**56:
         raise DamagedError(f"{text(name)} has an impossible shape")
-    return shape, np.dtype(TYPES[message.type][0])
+    return shape, dtype_of(TYPES[message.type][0])
 
 
 def slices(message: Any) -> list[Extents]:
