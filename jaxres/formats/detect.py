@@ -7,7 +7,7 @@ import tempfile
 from types import ModuleType
 from typing import Any
 
-from jaxres import files
+from jaxres import console, files
 from jaxres.errors import JaxresError, some
 from jaxres.formats.probe import Probe
 from jaxres.formats.readers import readers
@@ -70,11 +70,16 @@ def _choose(path: files.Path) -> files.Path:
     found = _entry_points(path)
     # Other files of an entry point's own format are its shards, or older checkpoints of the same run.
     taken = {None, *(_reader(Probe.of(point)) for point in found)}
-    found += [
+    others = [
         child
         for child in files.children(path)
         if not child.is_dir() and _reader(Probe.of(child)) not in taken
     ]
+    if len(found) == 1 and others:  # Often only arrays that a training script left there.
+        console.say(
+            f"Taking {found[0]}. To take {some([other.name for other in others])} instead, name that file."
+        )
+    found = found or others
     if len(found) > 1:
         raise JaxresError(f"{path} holds several checkpoints: {some([p.name for p in found])}. Name one.")
     if not found:

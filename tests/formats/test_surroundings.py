@@ -17,8 +17,8 @@ def copied(real_data, tmp_path):
     return tmp_path
 
 
-def test_a_folder_of_two_formats_is_ambiguous(copied, capsys):
-    assert "model.ckpt-27524.index, best.th. Name one" in refusal(capsys, "inspect", copied)
+def test_of_two_formats_in_a_folder_the_choice_is_named(copied, capsys):
+    assert "model.ckpt-27524.index. To take best.th instead" in command(capsys, "inspect", copied)[1]
 
 
 def test_a_config_of_another_tool_is_no_obstacle(copied, capsys):

@@ -8,8 +8,8 @@ from typing import Any
 from jaxres.architectures.inception_resnet import InceptionResNetV2
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats import assemble, hub
-from jaxres.formats.dialects import timm
+from jaxres.formats import assemble
+from jaxres.formats.dialects import tf_conventions, timm
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
@@ -109,7 +109,7 @@ def _slim_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
         side = max(*aux.shape[:2], 1)
         size = 224 if side == 3 else 59 + 48 * side
     preprocessing = INPUT.replace(size=(size, size))
-    return _with_background(
+    return tf_conventions.with_background(
         Conventions({"aux_size": size}, preprocessing, assumed={"mean": f"the input is {preprocessing}"}),
         tensors,
     )
@@ -125,21 +125,7 @@ def _timm_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     default = INPUT.replace(crop=0.8975, squash=False, interpolation="bicubic")
     preprocessing = default if "mean" in stated.assumed else stated.preprocessing
     conventions = dataclasses.replace(stated, options={"dropout": 0.0}, preprocessing=preprocessing)
-    return _with_background(conventions, tensors)
-
-
-def _with_background(conventions: Conventions, tensors: Tensors) -> Conventions:
-    head = tensors.get("params/head/kernel")
-    if conventions.classes or not head or head.shape[-1:] != (1001,):
-        return conventions
-    names = hub.imagenet_names()
-    assumed = {
-        **conventions.assumed,
-        "classes": "class 0 is an unused background, and ImageNet's 1,000 follow",
-    }
-    return dataclasses.replace(
-        conventions, classes=["background", *names] if names else None, assumed=assumed
-    )
+    return tf_conventions.with_background(conventions, tensors)
 
 
 class _Slim(Dialect):

@@ -34,7 +34,7 @@ def stated(
 def with_background(conventions: Conventions, tensors: Mapping[str, Entry]) -> Conventions:
     """Names the classes of a head of 1,001, as TensorFlow's ImageNet records count from 1."""
     head = tensors.get("params/head/kernel")
-    if not head or head.shape[-1:] != (1001,) or not conventions.imagenet:
+    if conventions.classes or not conventions.imagenet or not head or head.shape[-1:] != (1001,):
         return conventions
     names = hub.imagenet_names()
     assumed = {
