@@ -45,11 +45,12 @@ def oracle():
     if not python.exists():
         pytest.skip("`make peers` has not been run")
 
+    # TensorFlow has other XLA flags. The frameworks are installed without bytecode, and compile it once.
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONDONTWRITEBYTECODE": ""}
+
     def run(script, *arguments):
         command = [python, ROOT / "tests/oracles" / script, *map(str, arguments)]
-        done = subprocess.run(
-            command, capture_output=True, text=True, check=False, env=os.environ | {"XLA_FLAGS": ""}
-        )
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
         assert done.returncode == 0, done.stderr
 
     return run

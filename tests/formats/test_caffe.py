@@ -156,7 +156,7 @@ def test_a_training_definition_serves_and_states_the_input(written, capsys):
         (2, 2, 2),
     )
     facts, _ = command(capsys, "inspect", folder)
-    assert (facts["format"], facts["unused"]) == ("caffe", ["side/kernel", "side/bias"])
+    assert (facts["format"], facts["unused"]) == ("caffe", ["side/weight", "side/bias"])
 
 
 def test_a_caffemodel_serves_alone_under_any_name(written, tmp_path):

@@ -206,7 +206,7 @@ def test_the_definition_that_fits_is_chosen_among_those_beside_bare_weights(writ
 
 def test_a_definition_without_the_head_gives_a_backbone(write, capsys):
     path = write(image(8) + STEM + pool("pool", "c"))
-    assert command(capsys, "inspect", path)[0]["unused"] == ["fc/kernel", "fc/bias"]
+    assert command(capsys, "inspect", path)[0]["unused"] == ["fc/weight", "fc/bias"]
     assert jaxres.replace_head(jaxres.load(path), 7).num_classes == 7
 
 

@@ -55,7 +55,13 @@ def as_npz(tensors, folder):
     return folder / "edited.npz"
 
 
-@pytest.mark.parametrize("name", [*FILES, "slim-224/model.ckpt"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *FILES[:3],
+        *(pytest.param(name, marks=pytest.mark.slow) for name in (*FILES[3:], "slim-224/model.ckpt")),
+    ],
+)
 def test_logits_match(written, name):
     assert largest_gap(written, name) < 1e-4
 
@@ -65,6 +71,7 @@ def test_whole_keras_models_match(written, name):
     assert largest_gap(written, name, dialect="keras-inception-resnet") < 1e-4
 
 
+@pytest.mark.slow
 def test_a_whole_keras_model_needs_no_dialect(written):
     with np.load(written / "keras/expected.npz") as expected:
         assert gap(jaxres.load(written / "keras/whole.keras")(expected["odd"]), expected["odd_logits"]) < 1e-4

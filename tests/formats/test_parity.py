@@ -13,12 +13,10 @@ HUB = ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "microsoft/resnet-50"]
 SHORT = {"layers": [1, 2, 1, 1]}
 NARROW = {"depths": [1, 2, 1, 1], "hidden_sizes": [32, 64, 96, 128], "embedding_size": 16, "num_labels": 7}
 RANDOM = [
-    *(("torchvision", name, {}) for name in ("resnet34", "resnet101", "wide_resnet50_2", "resnext50_32x4d")),
-    ("timm", "resnet152", {"channels": [8, 8, 16, 16]}),
+    ("torchvision", "resnet34", {}),
     *(("timm", name, SHORT) for name in ("resnet18d", "resnet50d", "resnet50s", "resnet26t", "resnetrs50")),
     *(("timm", name, SHORT) for name in ("seresnet18", "seresnext26d_32x4d", "resnet50_gn", "senet154")),
     *(("timm", name, SHORT) for name in ("resnetv2_18", "resnetv2_50", "resnetv2_50d")),
-    ("timm", "resnetv2_50x1_bit", {"channels": [128, 128, 256, 256]}),
     *(("timm", name, SHORT | {"output_stride": 8}) for name in ("resnet18", "resnet50", "resnet50d")),
     ("timm", "resnetv2_50", SHORT | {"output_stride": 16}),
     ("timm", "resnet18", SHORT | {"in_chans": 1, "act_layer": "silu"}),
@@ -27,14 +25,22 @@ RANDOM = [
     ("transformers", "v1", NARROW | {"downsample_in_bottleneck": True}),
     ("transformers", "first-strided", NARROW | {"downsample_in_first_stage": True}),
 ]
+LARGE = [
+    *(("torchvision", name, {}) for name in ("resnet101", "wide_resnet50_2", "resnext50_32x4d")),
+    ("timm", "resnet152", {"channels": [8, 8, 16, 16]}),
+    ("timm", "resnetv2_50x1_bit", {"channels": [128, 128, 256, 256]}),
+    *(("hub", name, {}) for name in HUB[1:]),
+]
+
+
+def write(oracle, folder, cases):
+    oracle("torch_models.py", folder, *(f"{kind}:{name}:{json.dumps(more)}" for kind, name, more in cases))
+    return folder
 
 
 @pytest.fixture(scope="module")
 def written(oracle, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    cases = [f"{kind}:{name}:{json.dumps(arguments)}" for kind, name, arguments in RANDOM]
-    oracle("torch_models.py", folder, *cases, *(f"hub:{name}" for name in HUB))
-    return folder
+    return write(oracle, tmp_path_factory.mktemp("models"), [*RANDOM, ("hub", HUB[0], {})])
 
 
 def assert_same_logits(model, folder):
@@ -45,9 +51,17 @@ def assert_same_logits(model, folder):
             assert difference < 1e-4
 
 
-@pytest.mark.parametrize("name", HUB)
-def test_pretrained_logits_match(written, name):
-    assert_same_logits(jaxres.load(name), written / str(len(RANDOM) + HUB.index(name)))
+def test_pretrained_logits_match(written):
+    assert_same_logits(jaxres.load(HUB[0]), written / str(len(RANDOM)))
+
+
+@pytest.mark.slow
+def test_large_networks_match(oracle, tmp_path):
+    write(oracle, tmp_path, LARGE)
+    for number, (kind, name, _) in enumerate(LARGE):
+        assert_same_logits(
+            jaxres.load(name if kind == "hub" else tmp_path / str(number)), tmp_path / str(number)
+        )
 
 
 @pytest.mark.parametrize("number", range(len(RANDOM)), ids=[f"{kind}-{name}" for kind, name, _ in RANDOM])

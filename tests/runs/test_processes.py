@@ -115,6 +115,7 @@ def test_signals_save_a_second_writer_is_refused_and_a_full_disk_loses_nothing(s
     assert_identical(run, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_every_layout_gives_the_same_run_and_resumes_the_others(start, tmp_path):
     options = (30, "--checkpoint-every", 2, "--validate-every", 10, "--lr", 1e-4)
     start("one", *options).wait()
@@ -133,6 +134,13 @@ def test_every_layout_gives_the_same_run_and_resumes_the_others(start, tmp_path)
             child.wait(143)
     assert "Resuming" in start("mixed", *options).wait()
     assert_equal_to_rounding(run, tmp_path / "one")
+
+
+def test_two_processes_of_two_devices_give_the_run_of_one_device(start, tmp_path):
+    options = (6, "--lr", 1e-4, "--no-report")
+    for child in (start("one", *options), *pair(start, "pair", *options)):
+        child.wait()
+    assert_equal_to_rounding(tmp_path / "pair", tmp_path / "one")
 
 
 @pytest.mark.slow

@@ -45,7 +45,9 @@ def interrupted(start, at):
 
 
 @pytest.mark.parametrize(
-    "stops", [[2, 5], [4], [5]], ids=["around-unfreezing", "before-validation", "in-validation"]
+    "stops",
+    [[2, 5], pytest.param([4], marks=pytest.mark.slow), [5]],
+    ids=["around-unfreezing", "before-validation", "in-validation"],
 )
 def test_an_interrupted_run_ends_bit_identical(finetune, tmp_path, stops):
     options = {"max_steps": 10, "unfreeze": {"stem": 1.5}, "ema": 0.9, "accumulate": 2, "validate_every": 4}
