@@ -19,8 +19,6 @@ SOME_REFUSED = {"resnetblur50", "resnetaa50", "ecaresnet50d"}
 
 
 def smaller(name):
-    if name.startswith("inception"):
-        return {}
     return {"channels": [128] * 4} if "_bit" in name else {"layers": [2, 1, 1, 1]}
 
 
@@ -36,7 +34,7 @@ def test_no_model_loads_as_the_wrong_network(oracle, tmp_path, capsys, part):
             refused.append(folder.name)
         else:
             assert facts["params"] == int((folder / "params").read_text()), folder.name
-            taken.append(folder.name)
+            taken += [folder.name] * ("inception" not in folder.name)  # Its logits have their own test.
 
     for start in range(0, len(taken), BATCH):
         names = taken[start : start + BATCH]
