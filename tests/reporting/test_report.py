@@ -84,7 +84,7 @@ def test_a_page_of_a_thousand_classes_stays_small(tmp_path):
     page = rendered(tmp_path / "run/report.html", tmp_path)
     assert (len(page["classes"]), len(page["confusion"]), set(page["pictures"])) == (1000, 15, {True})
     assert page["width"] <= 1200
-    assert page["height"] < 5 * 900  # Five screens.
+    assert page["height"] < 4000
     assert (tmp_path / "run/report.html").stat().st_size < 1_500_000
 
 
