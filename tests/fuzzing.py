@@ -47,9 +47,11 @@ def attempt(source, cap, load=False, **hints):
     """Reads a source, or loads it, within `cap` bytes. Returns the result or the JaxresError.
 
     tracemalloc sees Python's and numpy's memory, but not a C library's own. Imports count, so read a whole
-    file of the format first.
+    file of the format first. A `cap` of None leaves tracemalloc off: before Python 3.12.9, stopping it while
+    a native thread (such as TensorStore's) asks for the GIL ends the process.
     """
-    tracemalloc.start()
+    if cap is not None:
+        tracemalloc.start()
     try:
         try:
             outcome = jaxres.load(source, **hints) if load else jaxres.read_tensors(source)
@@ -58,11 +60,13 @@ def attempt(source, cap, load=False, **hints):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= cap, f"reading {source} took {peak:,} bytes, and {cap:,} are allowed"
+    assert cap is None or peak <= cap, f"reading {source} took {peak:,} bytes, and {cap:,} are allowed"
     return outcome
 
 
-def assert_survives(path, *, source=None, count=60, seed=0, cases=None, load=False, same=False, **hints):
+def assert_survives(
+    path, *, source=None, count=60, seed=0, cases=None, load=False, same=False, traced=True, **hints
+):
     """Puts each mutant in a file's place and reads it. Returns the counts of "read" and "refused".
 
     Args:
@@ -71,6 +75,7 @@ def assert_survives(path, *, source=None, count=60, seed=0, cases=None, load=Fal
         cases: descriptions and bytes in place of `mutants`: deep nesting, or damage under a mended checksum.
         load: call `jaxres.load` with the hints, which also builds the network, and not `read_tensors`.
         same: the format has checksums, so what `read_tensors` returns must be what the whole file holds.
+        traced: check the memory too.
     """
     source, data, outcomes = source or path, path.read_bytes(), collections.Counter()
     whole = jaxres.load(source, **hints) if load else jaxres.read_tensors(source)
@@ -84,7 +89,8 @@ def assert_survives(path, *, source=None, count=60, seed=0, cases=None, load=Fal
         for description, mutant in mutants(data, count, seed) if cases is None else cases:
             put(mutant)
             try:
-                outcome = attempt(source, 3 * (max(len(data), len(mutant)) + beside) + SLACK, load, **hints)
+                cap = 3 * (max(len(data), len(mutant)) + beside) + SLACK
+                outcome = attempt(source, cap if traced else None, load, **hints)
                 refused = isinstance(outcome, jaxres.JaxresError)
                 assert refused or not same or _contents(outcome) == _contents(whole), "damage went unnoticed"
             except Exception as error:

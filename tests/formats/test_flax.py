@@ -210,7 +210,8 @@ def test_a_managers_folder_gives_its_newest_whole_step(tmp_path, capsys):
 def test_damaged_orbax_gives_a_result_or_an_error(tmp_path, count):
     folder = write_orbax(tmp_path / "saved", {"layer": {"kernel": np.arange(64.0)}})
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    assert sum(fuzzing.assert_survives(path, source=folder, count=count)["refused"] for path in paths)
+    outcomes = [fuzzing.assert_survives(path, source=folder, count=count, traced=False) for path in paths]
+    assert sum(outcome["refused"] for outcome in outcomes)
 
 
 @pytest.mark.parametrize("ocdbt", [True, False], ids=["ocdbt", "zarr"])
