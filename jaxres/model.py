@@ -125,14 +125,18 @@ class Model:
                 f"not {batch.dtype} {batch.shape}. Make one with model.preprocess(images)."
             )
         precision = precisions.resolve(settings.check(settings.Precision, precision, "precision"))
-        return self._compiled(self.variables, batch, paths=paths, precision=precision)
+        # Under the user's own transformation, only JAX's operations will do.
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((batch, self.variables)))
+        return self._compiled(self.variables, batch, paths=paths, precision=precision, kernels=not traced)
 
     @functools.cached_property
     def _compiled(self) -> Any:
         # Equal graphs share one program. A user's module need not be hashable, so it gets its own.
         if self.graph:
             return functools.partial(_infer_graph, self.graph)
-        return jax.jit(functools.partial(infer, self.network), static_argnames=("paths", "precision"))
+        return jax.jit(
+            functools.partial(infer, self.network), static_argnames=("paths", "precision", "kernels")
+        )
 
 
 def graph_of(model: Any, action: str) -> Graph:
@@ -150,9 +154,14 @@ def infer(
     batch: Any,
     paths: tuple[str, ...] | None = None,
     precision: str = "float32",
+    kernels: bool = True,
 ) -> dict[str, jax.Array]:
-    """The main output, or those at `paths`, in inference mode, as float32. To be called under `jit`."""
-    with options.using(options.Options(platform=jax.default_backend())), precisions.products(precision):
+    """The main output, or those at `paths`, in inference mode, as float32. To be called under `jit`.
+
+    With `kernels`, the result has no gradient.
+    """
+    how = options.Options(platform=jax.default_backend(), kernels=kernels and isinstance(network, Graph))
+    with options.using(how), precisions.products(precision):
         batch = precisions.cast(batch, precision)
         if isinstance(network, Graph):
             outputs: Any = Replay(network).apply(variables, batch, outputs=paths or list(network.outputs)[:1])
@@ -162,4 +171,4 @@ def infer(
     return {name: plain.widen(value) for name, value in outputs.items()}
 
 
-_infer_graph = jax.jit(infer, static_argnames=("network", "paths", "precision"))
+_infer_graph = jax.jit(infer, static_argnames=("network", "paths", "precision", "kernels"))

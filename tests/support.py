@@ -4,6 +4,7 @@ import json
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
@@ -69,6 +70,20 @@ def gap(ours, theirs):
     ours, theirs = np.asarray(ours, "f8"), np.asarray(theirs, "f8")
     assert ours.shape == theirs.shape
     return float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-30))
+
+
+def assert_same(fast, slow, *arguments, transform=lambda function: function):
+    """Compares two functions in value and in gradient."""
+
+    def value_and_gradients(function):
+        def run(*arguments):
+            value, back = jax.vjp(function, *arguments)
+            return value, *back(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
+
+        return jax.jit(transform(run))(*arguments)
+
+    for ours, expected in zip(value_and_gradients(fast), value_and_gradients(slow), strict=True):
+        assert gap(ours, expected) < 1e-5
 
 
 def changed(first, second):

@@ -9,8 +9,10 @@ import flax.linen as nn
 import jax
 from flax import traverse_util
 
+from jaxres.graph.fuse import fuse
 from jaxres.graph.graph import Graph
 from jaxres.graph.trace import Traced
+from jaxres.layers import options
 
 
 class Replay(nn.Module):
@@ -26,6 +28,8 @@ class Replay(nn.Module):
         needed = [*wanted, *self.graph.outputs] if self.is_initializing() else wanted
         graph = self.graph.slice({path: path for path in needed})
         values = dict(zip(graph.inputs, inputs, strict=True))
+        if all(not isinstance(x, Traced) and options.current().on_kernels(x) for x in inputs):
+            graph = fuse(graph, {name: x.shape[1:] for name, x in values.items()}, train)
         for node in graph.nodes:
             scope: Any = self.scope
             for part in node.name.split("/"):

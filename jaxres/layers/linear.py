@@ -1,11 +1,13 @@
 """Convolution and dense layers."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxres.errors import JaxresError
+from jaxres.kernels import conv
 from jaxres.layers import cpu, options, plain, window
 from jaxres.layers.base import Layer, Shape, Weight, Weights
 
@@ -46,14 +48,22 @@ class Conv(Layer):
         return math.prod(self.out_shape(*shapes)[:2]) * math.prod(self.weights(*shapes)["kernel"].shape)
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
-        (x,), kernel = inputs, weights["kernel"]
+        (x,), how = inputs, options.current()
+        kernel, *geometry = self._operands(weights, x)
+        if how.on_kernels(x, halves=True):
+            y = conv.conv(plain.widen(x), plain.widen(kernel), *geometry).astype(x.dtype)
+        else:
+            y = (cpu.conv if how.platform == "cpu" else plain.conv)(x, kernel, *geometry)
+        return y + plain.along_channels(weights["bias"], y) if self.bias else y
+
+    def _operands(self, weights: Weights, x: jax.Array) -> tuple[Any, ...]:
+        """The kernel, the stride, the padding and the dilation."""
+        kernel = weights["kernel"]
         if self.standardize is not None:
             centred = kernel - kernel.mean((0, 1, 2), keepdims=True)
             kernel = centred * jax.lax.rsqrt((centred**2).mean((0, 1, 2), keepdims=True) + self.standardize)
         pads = window.resolve(x.shape[1:3], self.kernel, self.stride, self.padding, self.dilation)
-        conv = cpu.conv if options.current().platform == "cpu" else plain.conv
-        y = conv(x, kernel.astype(x.dtype), window.pair(self.stride), pads, window.pair(self.dilation))
-        return y + plain.along_channels(weights["bias"], y) if self.bias else y
+        return kernel.astype(x.dtype), window.pair(self.stride), pads, window.pair(self.dilation)
 
 
 class Dense(Layer):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxres.errors import JaxresError
+from jaxres.kernels import norm
 from jaxres.layers import cpu, options, plain
 from jaxres.layers.base import Layer, Shape, Weight, Weights
 
@@ -36,19 +37,45 @@ class BatchNorm(Layer):
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,), how = inputs, options.current()
-        scale = weights.get("scale", jnp.ones(x.shape[-1], jnp.float32))
-        bias = weights.get("bias", jnp.zeros(x.shape[-1], jnp.float32))
-        if not train or "/".join(self.path) in how.frozen_norms:
-            return plain.normalize(x, scale, bias, weights["mean"], weights["var"], self.epsilon)
-
+        if how.on_kernels(x):
+            return self._on_kernels(weights, x, train)
+        if not self._of_batch(train):
+            return plain.normalize(x, *self._affine(weights), weights["mean"], weights["var"], self.epsilon)
         batch_norm = cpu.batch_norm if how.platform == "cpu" and how.custom_gradients else plain.batch_norm
-        y, mean, var = batch_norm(x, scale, bias, self.epsilon, how.norm_axis)
-        if not self.is_initializing():
-            count = math.prod(x.shape[:-1]) * (jax.lax.axis_size(how.norm_axis) if how.norm_axis else 1)
-            keep = how.momentum(self.momentum)
-            for name, value in (("mean", mean), ("var", var * (count / max(count - 1, 1)))):
-                self.put_variable("batch_stats", name, keep * weights[name] + (1 - keep) * value)
+        y, mean, var = batch_norm(x, *self._affine(weights), self.epsilon, how.norm_axis)
+        self._follow(weights, x, mean, var)
         return y
+
+    def _on_kernels(
+        self,
+        weights: Weights,
+        x: jax.Array,
+        train: bool,
+        shortcut: jax.Array | None = None,
+        relu: bool = False,
+    ) -> jax.Array:
+        how = norm.How(self.epsilon, relu, self._of_batch(train), options.current().norm_axis)
+        mean, var = norm.moments(x, how.axis) if how.of_batch else (weights["mean"], weights["var"])
+        if how.of_batch:
+            self._follow(weights, x, mean, var)
+        return norm.normalize(x, *self._affine(weights), mean, var, shortcut, how)
+
+    def _of_batch(self, train: bool) -> bool:
+        return train and "/".join(self.path) not in options.current().frozen_norms
+
+    def _affine(self, weights: Weights) -> tuple[jax.Array, jax.Array]:
+        ones, zeros = (fill(weights["mean"].shape, jnp.float32) for fill in (jnp.ones, jnp.zeros))
+        return weights.get("scale", ones), weights.get("bias", zeros)
+
+    def _follow(self, weights: Weights, x: jax.Array, mean: jax.Array, var: jax.Array) -> None:
+        """Moves the running statistics toward a batch's."""
+        if self.is_initializing():
+            return
+        how = options.current()
+        count = math.prod(x.shape[:-1]) * (jax.lax.axis_size(how.norm_axis) if how.norm_axis else 1)
+        keep = how.momentum(self.momentum)
+        for name, value in (("mean", mean), ("var", var * (count / max(count - 1, 1)))):
+            self.put_variable("batch_stats", name, keep * weights[name] + (1 - keep) * value)
 
 
 class GroupNorm(Layer):

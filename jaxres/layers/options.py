@@ -8,6 +8,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxres.kernels import machine
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -16,6 +18,7 @@ class Options:
     Attributes:
         platform: use this backend's lowerings, such as "cpu".
         custom_gradients: also use lowerings that support only first-order reverse mode.
+        kernels: on a CPU, use `jaxres.kernels` where it runs. The same limit holds.
         axis: the name of the device axis that the batch is split over.
         sync_norms: take batch statistics over all of `axis`.
         frozen_norms: paths of batch norms that use their running statistics even in training.
@@ -24,6 +27,7 @@ class Options:
 
     platform: str | None = None
     custom_gradients: bool = False
+    kernels: bool = False
     axis: str | None = None
     sync_norms: bool = False
     frozen_norms: frozenset[str] = frozenset()
@@ -33,6 +37,12 @@ class Options:
     def norm_axis(self) -> str | None:
         """The axis over which batch statistics are shared, if they are."""
         return self.axis if self.sync_norms else None
+
+    def on_kernels(self, x: Any, halves: bool = False) -> bool:
+        """Whether a layer with this input runs on the kernels. With `halves`, it also takes 16-bit floats."""
+        dtypes = (jnp.float32, jnp.bfloat16, jnp.float16) if halves else (jnp.float32,)
+        wanted = self.kernels and self.platform == "cpu"
+        return bool(wanted and x.dtype in dtypes and x.size and machine.instructions())
 
     def momentum(self, stated: float) -> Any:
         """The momentum to use for a batch norm that states its own."""

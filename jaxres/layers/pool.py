@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxres.kernels import pool
 from jaxres.layers import cpu, options, plain, window
 from jaxres.layers.base import Layer, Shape, Weights
 
@@ -32,8 +33,8 @@ class MaxPool(_WindowPool):
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,), how, kernel = inputs, options.current(), window.pair(self.kernel)
         fast = how.platform == "cpu" and how.custom_gradients and math.prod(kernel) <= 9
-        pool = cpu.max_pool if fast else plain.max_pool
-        return pool(x, kernel, window.pair(self.stride), self._pads(x, self.ceil))
+        lowered = pool.max_pool if how.on_kernels(x) else cpu.max_pool if fast else plain.max_pool
+        return lowered(x, kernel, window.pair(self.stride), self._pads(x, self.ceil))
 
 
 class AvgPool(_WindowPool):

@@ -166,6 +166,7 @@ class Updater:
         how = options.Options(
             platform=self.platform or jax.default_backend(),
             custom_gradients=self.computation.custom_gradients,
+            kernels=self.computation.custom_gradients,
             axis=devices.AXIS,
             sync_norms=self.update.sync_norms and jax.lax.axis_size(devices.AXIS) > 1,
             frozen_norms=frozenset(rates.layer_of(key) for key in frozen if key.startswith("batch_stats/")),

@@ -102,7 +102,7 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> ru
         devices.limit_gpu_memory(chosen.running.gpu_fraction)
     hosts.join(chosen.cluster)
     with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures():
-        devices.keep_freed_memory()
+        devices.prepare()
         sets = datasets.for_training(data, chosen.validation, chosen.update.seed, chosen.layout)
         out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
         folder = files.locate(settings.check(settings.PathText, out, "out"))

@@ -16,7 +16,7 @@ from jaxres.model import Model
 from jaxres.reporting import outputs
 from jaxres.settings import Hints, Inference, Predicting
 from jaxres.surgery import head
-from jaxres.training import hosts
+from jaxres.training import devices, hosts
 from jaxres.workflows import models
 
 
@@ -50,6 +50,7 @@ def predictions(
         matrix = wanted.features and stack.enter_context(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)
         )
+        devices.prepare()
         model = models.checked(models.as_model(source, Hints.of(options)))
         layer, size, done = _layer(model, wanted), min(how.batch_size, len(items)), 0
         show = stack.enter_context(console.progress("Predicting", len(items)))

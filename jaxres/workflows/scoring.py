@@ -57,7 +57,7 @@ def score(
     else:
         scored = passes.over_batches(found.once(), model.preprocessing, model.num_classes, share)
     task = tasks.MultiLabel() if found.multi_label else tasks.Classification()
-    devices.keep_freed_memory()
+    devices.prepare()
     scores = Evaluation(model, task, scored, how.batch_size, how.precision)(
         devices.replicate(model.variables)
     )

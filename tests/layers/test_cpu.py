@@ -1,24 +1,11 @@
 """Each CPU lowering against the plain operation, in value and gradient."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import gap, images
+from support import assert_same, images
 
 from jaxres.layers import cpu, plain, window
-
-
-def assert_same(fast, slow, *arguments, transform=lambda function: function):
-    def value_and_gradients(function):
-        def run(*arguments):
-            value, back = jax.vjp(function, *arguments)
-            return value, *back(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
-
-        return jax.jit(transform(run))(*arguments)
-
-    for ours, expected in zip(value_and_gradients(fast), value_and_gradients(slow), strict=True):
-        assert gap(ours, expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,109 @@
+"""Convolution on the kernels: which of them takes which shape, and the gradient."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxres.kernels import direct, product, winograd
+from jaxres.kernels.finish import Finish
+from jaxres.kernels.kernel import round_up, whole_vectors
+from jaxres.kernels.shapes import Pads, Pair, Window, window
+
+_THIN = 4
+"""With at most so many channels, as in a stem, a whole row of the window is read as one tap."""
+_FEWEST_TILES = 24
+"""Below this, transforming the kernel costs more than Winograd's method saves."""
+
+
+def conv(
+    x: jax.Array, kernel: jax.Array, stride: Pair, pads: Pads, dilation: Pair, then: Finish | None = None
+) -> jax.Array:
+    """NHWC by HWIO. Without `then`, it has a first-order gradient in reverse mode."""
+    if kernel.shape[2] != x.shape[-1]:
+        return _grouped(x, kernel, stride, pads, dilation, then)
+    features = kernel.shape[3]
+    if x.shape[-1] <= _THIN and dilation[1] == 1 and kernel.shape[1] > 1:
+        x, pads = jnp.pad(x, ((0, 0), (0, 0), pads[1], (0, 0))), (pads[0], (0, 0))
+    else:
+        x, kernel = whole_vectors(x), whole_vectors(kernel, 2)
+    kernel = whole_vectors(kernel)
+    w = window(x.shape, kernel.shape[3], kernel.shape[:2], stride, pads, dilation)
+    if then is None:
+        return _conv(x, kernel, w)[..., :features]
+    return _forward(x, kernel, w, jax.tree.map(whole_vectors, then))[..., :features]
+
+
+def _grouped(
+    x: jax.Array, kernel: jax.Array, stride: Pair, pads: Pads, dilation: Pair, then: Finish | None
+) -> jax.Array:
+    """One dense convolution after another. Narrow groups are joined, with a block-diagonal kernel."""
+    height, width, channels, features = kernel.shape
+    groups = x.shape[-1] // channels
+    joined = math.gcd(groups, round_up(32, channels) // channels)
+    blocks = kernel.reshape(height, width, channels, groups // joined, joined, -1)
+    diagonal = jnp.eye(joined, dtype=bool)[None, None, None, :, None, :, None]
+    kernels = jnp.where(diagonal, blocks.transpose(3, 0, 1, 2, 4, 5)[:, :, :, None], 0)
+    kernels = kernels.reshape(len(kernels), height, width, joined * channels, -1)
+
+    def apart(array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array.reshape(*array.shape[:-1], len(kernels), -1), -2, 0)
+
+    def one(own: tuple[jax.Array, jax.Array, Finish | None]) -> jax.Array:
+        return conv(own[0], own[1], stride, pads, dilation, own[2])
+
+    y = lax.map(one, (apart(x), kernels, jax.tree.map(apart, then)))
+    return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], features)
+
+
+def _is_thin(w: Window) -> bool:
+    return bool(w.channels <= _THIN)
+
+
+def _suits_winograd(w: Window) -> bool:
+    plain = (w.taps_y, w.taps_x, w.stride_y, w.stride_x, w.dilation_y, w.dilation_x) == (3, 3, 1, 1, 1, 1)
+    tiles = winograd.tiles(w)
+    return plain and not _is_thin(w) and tiles >= _FEWEST_TILES and w.pixels >= 6 * tiles
+
+
+def _forward(x: jax.Array, kernel: jax.Array, w: Window, then: Finish | None = None) -> jax.Array:
+    if _suits_winograd(w):
+        return winograd.forward(x, product.pack(kernel), w, then)
+    return direct.forward(x, product.pack(kernel), *_in_runs(w), then)
+
+
+def _in_runs(w: Window) -> tuple[Window, int]:
+    return (w._replace(taps_x=1), w.taps_x * w.channels) if _is_thin(w) else (w, w.channels)
+
+
+def _input_gradient(grad: jax.Array, kernel: jax.Array, w: Window) -> jax.Array:
+    if _is_thin(w):
+        kernel = whole_vectors(kernel, 2)
+        wide = w._replace(channels=kernel.shape[2])
+        return direct.input_gradient(grad, product.pack(kernel, transposed=True), wide)[..., : w.channels]
+    packed = product.pack(kernel, transposed=True)
+    back = w.backwards()
+    if _suits_winograd(w):
+        return winograd.forward(grad, packed, back, turn=True)
+    if w.taps == w.stride_y == w.stride_x == 1:
+        return direct.forward(grad, packed, back, w.features)
+    return direct.input_gradient(grad, packed, w)
+
+
+def _backward(w: Window, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    if _suits_winograd(w):
+        kernel_grad = winograd.kernel_gradient(x, grad, w)
+    else:
+        kernel_grad = direct.kernel_gradient(x, grad, *_in_runs(w))
+    return _input_gradient(grad, kernel, w), kernel_grad.reshape(kernel.shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _conv(x: jax.Array, kernel: jax.Array, w: Window) -> jax.Array:
+    return _forward(x, kernel, w)
+
+
+_conv.defvjp(lambda x, kernel, w: (_forward(x, kernel, w), (x, kernel)), _backward)

@@ -1,0 +1,237 @@
+"""Any convolution and its two gradients, as matrix products over blocks of patches that stay in cache."""
+
+import jax
+
+from jaxres.kernels import finish, machine, product
+from jaxres.kernels.code import Code, Int, Pointer, Truth
+from jaxres.kernels.finish import Finish, Steps
+from jaxres.kernels.kernel import Kernel, even, parts, round_up
+from jaxres.kernels.shapes import Split, Window
+
+_PIXELS, _FEATURES, _DEPTH, _SUMMED = 192, 256, 256, 128
+"""A block's pixels, features and values of a patch, and the pixels in one term of a kernel's gradient."""
+_SPARE = 16
+"""Values after each patch. A copy may run over into them, and they keep patches from sharing cache sets."""
+
+
+def forward(x: jax.Array, packed: jax.Array, w: Window, run: int, then: Finish | None = None) -> jax.Array:
+    """The convolution with a packed kernel. Each tap reads `run` consecutive values."""
+    split = Split(even(w.pixels, _PIXELS, product.ROWS), run, even(w.features, _FEATURES, packed.shape[-1]))
+    arrays, steps = finish.operands(then)
+    return _forward(
+        *(x, packed, *arrays),
+        out=[w.outputs],
+        tasks=parts(w.pixels, split.pixels) * parts(w.features, split.features),
+        scratch=split.pixels * (max(run, _DEPTH) + _SPARE),
+        w=w,
+        split=split,
+        steps=steps,
+    )[0]
+
+
+@Kernel
+def _forward(
+    code: Code,
+    task: Int,
+    patches: Pointer,
+    x: Pointer,
+    packed: Pointer,
+    gain: Pointer,
+    bias: Pointer,
+    shortcut: Pointer,
+    out: Pointer,
+    *,
+    w: Window,
+    split: Split,
+    steps: Steps,
+) -> None:
+    block, band = task.digits(w.features.parts(split.features))
+    (first, count), (feature, wide) = (
+        block.block(split.pixels, w.pixels),
+        band.block(split.features, w.features),
+    )
+    run, width, at = (
+        split.channels,
+        w.features.at_most(product.panel(code.lanes)),
+        first * w.features + feature,
+    )
+    for tap, taps in code.blocks(w.taps, _together(run)):
+        left, row = code.variable(x + first * run), code.variable(run)
+        with code.when(_needs_patches(w, run)):
+            left.value, row.value = patches, taps * run + _SPARE
+            _gather(code, w, x, first, count, tap, taps, run, patches, row.value)
+        right = packed + (feature * w.taps * run + tap * run * width)
+        product.multiply(
+            code,
+            *(count, wide, taps * run),
+            *(left.value, row.value, 1),
+            *(right, w.taps * run * width, width),
+            *(out + at, w.features, tap),
+            *(x + (first + count) * run, count * run),
+            *(out + (at + count * w.features), count * w.features),
+        )
+    with code.when(steps.any > 0):
+        ends = (out + at, shortcut + at, gain + feature, bias + feature)
+        finish.apply(code, *ends, count, wide, w.features, steps.add, steps.relu)
+
+
+def input_gradient(grad: jax.Array, transposed: jax.Array, w: Window) -> jax.Array:
+    """From the output's gradient and the kernel as `product.pack` transposes it."""
+    images = even(w.images, _PIXELS // (w.rows * w.columns))
+    bands = parts(2 * machine.threads(), parts(w.images, images))
+    split = Split(images, even(w.channels, min(w.channels // bands, _FEATURES), transposed.shape[-1]), 0)
+    tasks = parts(w.images, images) * parts(w.channels, split.channels)
+    scratch = _PIXELS * split.channels
+    return _input_gradient(grad, transposed, out=[w.inputs], tasks=tasks, scratch=scratch, w=w, split=split)[
+        0
+    ]
+
+
+@Kernel
+def _input_gradient(
+    code: Code,
+    task: Int,
+    shares: Pointer,
+    grad: Pointer,
+    packed: Pointer,
+    out: Pointer,
+    *,
+    w: Window,
+    split: Split,
+) -> None:
+    """Windows overlap, so a task owns some channels of whole images, and adds each tap's share to them."""
+    block, band = task.digits(w.channels.parts(split.channels))
+    (start, images), (channel, wide) = (
+        block.block(split.pixels, w.images),
+        band.block(split.channels, w.channels),
+    )
+    for pixel in code.range((start + images) * w.height * w.width, start=start * w.height * w.width):
+        for j in code.across(wide):
+            out[pixel * w.channels + channel + j] = 0.0
+    area, width = w.rows * w.columns, w.channels.at_most(product.panel(code.lanes))
+    for first, count in code.blocks((start + images) * area, _PIXELS, start * area):
+        for tap in code.range(w.taps):
+            right = packed + (channel * w.taps + tap * width) * w.features
+            product.multiply(
+                code,
+                *(count, wide, w.features),
+                *(grad + first * w.features, w.features, 1),
+                *(right, w.taps * w.features * width, width),
+                *(shares, wide, 0),
+                *(grad + (first + count) * w.features, count * w.features),
+                *(right + width * w.features, width * w.features),
+            )
+            i, j = tap.digits(w.taps_x)
+            for number, *place in code.places(first, count, w.rows, w.columns):
+                target, inside = w.tap(out + channel, place, i, j)
+                with code.when(inside):
+                    for k in code.across(wide):
+                        target[k] += shares[number * wide + k]
+
+
+def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int) -> jax.Array:
+    """The gradient of a kernel, as (taps, run, features)."""
+    channels, features = (
+        even(run, _DEPTH, machine.lanes()) if run > _DEPTH else run,
+        even(w.features, _FEATURES, 64),
+    )
+    bands = parts(run, channels) * parts(w.features, features)
+    split = Split(round_up(parts(w.pixels, parts(4 * machine.threads(), bands)), _SUMMED), channels, features)
+    blocks = parts(w.pixels, split.pixels)
+    (sums,) = _kernel_gradient(
+        *(x, grad),
+        out=[(blocks, w.taps, run, w.features)],
+        tasks=blocks * bands,
+        scratch=_SUMMED * (features + _DEPTH + _SPARE),
+        w=w,
+        split=split,
+        run=run,
+    )
+    return sum(sums[1:], sums[0])
+
+
+@Kernel
+def _kernel_gradient(
+    code: Code,
+    task: Int,
+    panels: Pointer,
+    x: Pointer,
+    grad: Pointer,
+    out: Pointer,
+    *,
+    w: Window,
+    split: Split,
+    run: Int,
+) -> None:
+    """Each block of pixels has its own sum, so that the result does not depend on which thread was first."""
+    block, strip, band = task.digits(run.parts(split.channels), w.features.parts(split.features))
+    start, total = block.block(split.pixels, w.pixels)
+    (channel, deep), (feature, wide) = (
+        strip.block(split.channels, run),
+        band.block(split.features, w.features),
+    )
+    patches, width = panels + split.features * _SUMMED, wide.at_most(product.panel(code.lanes))
+    for first, count in code.blocks(start + total, _SUMMED, start):
+        for pixel in code.range(count):
+            for column, columns in code.blocks(wide, width):
+                for j in code.across(columns):
+                    value = grad[(first + pixel) * w.features + feature + column + j]
+                    panels[column * _SUMMED + pixel * width + j] = value
+        for tap, taps in code.blocks(w.taps, _together(run)):
+            row = taps * deep + _SPARE
+            _gather(code, w, x + channel, first, count, tap, taps, deep, patches, row)
+            product.multiply(
+                code,
+                *(taps * deep, wide, count),
+                *(patches, 1, row),
+                *(panels, _SUMMED * width, width),
+                *(out + (((block * w.taps + tap) * run + channel) * w.features + feature), w.features),
+                first - start,
+                *(x + (first + count) * run, count * run),
+                *(grad + (first + count) * w.features, count * w.features),
+            )
+
+
+def _together(run: Int) -> Int:
+    """The number of taps that make one product."""
+    return run.code.integer(_DEPTH) // run.at_most(_DEPTH)
+
+
+def _needs_patches(w: Window, run: Int) -> Truth:
+    """Whether the input is not already the matrix of its patches."""
+    differences = (
+        w.taps - 1,
+        w.height - w.rows,
+        w.width - w.columns,
+        w.stride_y * w.stride_x - 1,
+        run - w.channels,
+    )
+    return sum((d * d for d in differences), run.code.integer(0)) > 0
+
+
+def _gather(
+    code: Code,
+    w: Window,
+    x: Pointer,
+    first: Int,
+    count: Int,
+    tap: Int,
+    taps: Int,
+    run: Int,
+    out: Pointer,
+    row: Int,
+) -> None:
+    """Copies some taps of the patches of `count` pixels, `run` values of each, into rows."""
+    whole = run - run % code.lanes
+    for number in code.range(taps):
+        i, j = (tap + number).digits(w.taps_x)
+        for pixel, *place in code.places(first, count, w.rows, w.columns):
+            source, inside = w.tap(x, place, i, j)
+            target = out + (pixel * row + number * run)
+            copied = inside.choose(whole, code.integer(0))
+            for k in code.across(copied):
+                target[k] = source[k]
+            for k in code.range(run, code.lanes, copied):
+                target[k] = 0.0
+            with code.when(inside & (run > whole)):
+                target[whole] = (source + whole).first(run - whole)

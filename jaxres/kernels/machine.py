@@ -1,0 +1,66 @@
+"""This machine's processor, and compiling for it."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import pathlib
+import platform
+import sys
+from collections.abc import Callable
+
+from jaxres import cache
+
+_NEEDS = {"avx512": ("avx512f", "avx512dq", "avx512vl", "avx512bw", "fma"), "avx2": ("avx2", "fma")}
+_LANES = {"avx512": 16, "avx2": 8}
+
+
+@functools.cache
+def instructions() -> str | None:
+    """ "avx512" or "avx2"; None where the kernels do not run. JAXRES_KERNELS=avx2 or =off asks for less."""
+    asked = os.environ.get("JAXRES_KERNELS", "avx512").lower()
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not importlib.util.find_spec("llvmlite"):
+        return None
+    from llvmlite import binding
+
+    has = binding.get_host_cpu_features()
+    fitting = (name for name, needs in _NEEDS.items() if all(has.get(need) for need in needs))
+    return next((name for name in fitting if _LANES[name] <= _LANES.get(asked, 0)), None)
+
+
+def lanes() -> int:
+    """The float32 values in a vector."""
+    return _LANES[instructions() or ""]
+
+
+def threads() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0))
+
+
+def load(name: str, write: Callable[[], str]) -> int:
+    """The address of a function. `write` gives its module's IR."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = ",".join(f"+{need}" for need in _NEEDS[instructions() or ""])
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine("x86-64-v3", features, opt=2, jit=True)
+
+    def compiled() -> bytes:
+        module = binding.parse_assembly(write() + '\nattributes #0 = { "min-legal-vector-width"="512" }')
+        module.verify()
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
+        passes.getModulePassManager().run(module, passes)
+        return bytes(machine.emit_object(module))
+
+    sources = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.glob("*.py")))
+    key = hashlib.sha256(sources + f"{features} {binding.llvm_version_info}".encode()).hexdigest()[:16]
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(cache.kept(f"kernels/{name}-{key}", compiled)))
+    engine.finalize_object()
+    address: int = engine.get_function_address(name)
+    engine.detach()  # The code is never freed, since XLA's threads may run it until the process ends.
+    return address

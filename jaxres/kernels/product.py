@@ -1,0 +1,143 @@
+"""The matrix product that all convolutions end in, and the layout of its right-hand side."""
+
+import jax
+
+from jaxres.kernels import machine
+from jaxres.kernels.code import Code, Int, Pointer, Truth, Variable, Vector
+from jaxres.kernels.kernel import Kernel, parts, routine
+
+ROWS = 24
+"""A multiple of every tile's rows."""
+_TILE_ROWS = {16: {4: 6, 3: 8, 2: 8, 1: 8}, 8: {2: 6, 1: 8}}
+"""For each vector length, the rows of a tile that is so many vectors wide. Its sums fill most of the registers."""
+_DEPTH = 256
+
+
+def panel(lanes: int) -> int:
+    """The columns of the widest tile."""
+    return lanes * max(_TILE_ROWS[lanes])
+
+
+@routine
+def multiply(
+    code: Code,
+    rows: Int,
+    columns: Int,
+    depth: Int,
+    a: Pointer,
+    a_row: Int,
+    a_step: Int,
+    b: Pointer,
+    b_panel: Int,
+    b_step: Int,
+    out: Pointer,
+    out_row: Int,
+    add: Int,
+    soon: Pointer,
+    soon_count: Int,
+    later: Pointer,
+    later_count: Int,
+) -> None:
+    """Sets `out` to the product of `a` and `b`, or with `add` adds to it. `columns` are whole vectors.
+
+    Each matrix has the distance between its rows or panels of columns, and that of a step in depth.
+    So many values at `soon` and at `later`, which the caller needs next, are fetched from memory meanwhile.
+    """
+    width = panel(code.lanes)
+    steps = columns.parts(width) * rows.parts(6) * depth
+    ahead = [
+        (code.variable(start), (count * 4).parts(steps).at_most(64))
+        for start, count in ((soon, soon_count), (later, later_count))
+    ]
+    for k, deep in code.blocks(depth, depth.parts(depth.parts(_DEPTH))):
+        for column, wide in code.blocks(columns, width):
+            right = b + (column // width * b_panel + k * b_step)
+            for vectors, high in _TILE_ROWS[code.lanes].items():
+                with code.when(wide.equals(vectors * code.lanes)):
+                    for row in code.range(rows, high):
+                        # A last, short tile repeats its last row, and so writes that row's result twice.
+                        own = [(rows - row - 1).at_most(i) for i in range(high)]
+                        left = [a + ((row + i) * a_row + k * a_step) for i in own]
+                        fetched = ahead if vectors > 1 else []  # The narrowest tile is short of loads.
+                        sums = _tile(code, deep, left, a_step, right, b_step, vectors, fetched)
+                        _store(code, sums, [out + ((row + i) * out_row + column) for i in own], add + k > 0)
+
+
+def _tile(
+    code: Code,
+    depth: Int,
+    left: list[Pointer],
+    left_step: Int,
+    right: Pointer,
+    right_step: Int,
+    vectors: int,
+    ahead: list[tuple[Variable[Pointer], Int]],
+) -> list[list[Variable[Vector]]]:
+    """The product of some rows and some vectors of columns, in registers."""
+    sums = [[code.variable(code.floats(0)) for _ in range(vectors)] for _ in left]
+    for step in code.range(depth):
+        line = [right[step * right_step + j * code.lanes] for j in range(vectors)]
+        for row, totals in zip(left, sums, strict=True):
+            factor = row.spread(step * left_step)
+            for value, total in zip(line, totals, strict=True):
+                total.value = value.times_plus(factor, total.value)
+        for pointer, pace in ahead:
+            pointer.value.prefetch()
+            pointer.value = pointer.value.step("i8", pace)
+    return sums
+
+
+def _store(code: Code, sums: list[list[Variable[Vector]]], rows: list[Pointer], add: Truth) -> None:
+    """Reads every cell before it writes any, since a row may be there twice."""
+    cells = [
+        (row + j * code.lanes, total)
+        for row, totals in zip(rows, sums, strict=True)
+        for j, total in enumerate(totals)
+    ]
+    with code.when(add):
+        for cell, total in cells:
+            total.value += cell[0]
+    for cell, total in cells:
+        cell[0] = total.value
+
+
+def pack(kernel: jax.Array, transposed: bool = False) -> jax.Array:
+    """An HWIO kernel as (panels, taps, depth, columns of a panel). `transposed` swaps its inputs and outputs."""
+    taps, (depth, columns) = kernel.shape[0] * kernel.shape[1], kernel.shape[2:][:: -1 if transposed else 1]
+    width = min(panel(machine.lanes()), columns)
+    shape = (parts(columns, width), taps, depth, width)
+    run = _pack_transposed if transposed else _pack
+    return run(kernel, out=[shape], tasks=shape[0] * taps, taps=taps, depth=depth, columns=columns)[0]
+
+
+@Kernel
+def _pack(
+    code: Code, task: Int, _: Pointer, kernel: Pointer, out: Pointer, *, taps: Int, depth: Int, columns: Int
+) -> None:
+    width, (number, tap) = columns.at_most(panel(code.lanes)), task.digits(taps)
+    first, count = number.block(width, columns)
+    for k in code.range(depth):
+        for j in code.across(count):
+            out[(task * depth + k) * width + j] = kernel[(tap * depth + k) * columns + first + j]
+
+
+@Kernel
+def _pack_transposed(
+    code: Code, task: Int, _: Pointer, kernel: Pointer, out: Pointer, *, taps: Int, depth: Int, columns: Int
+) -> None:
+    width, (number, tap) = columns.at_most(panel(code.lanes)), task.digits(taps)
+    first, count = number.block(width, columns)
+    for j in code.across(count):
+        for k in code.across(depth):
+            square = [kernel[(tap * columns + first + j + i) * depth + k] for i in range(code.lanes)]
+            for i, line in enumerate(_transposed(square)):
+                out[(task * depth + k + i) * width + j] = line
+
+
+def _transposed(square: list[Vector]) -> list[Vector]:
+    """Interleaving the two halves of the rows, once for each bit of their number, transposes a square."""
+    size, half = len(square), len(square) // 2
+    orders = [[start + i // 2 + i % 2 * size for i in range(size)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        square = [square[i].shuffle(square[i + half], order) for i in range(half) for order in orders]
+    return square

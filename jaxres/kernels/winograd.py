@@ -1,0 +1,256 @@
+"""3x3 convolutions of stride 1 by Winograd's F(4x4, 3x3), which needs 36 products for a tile in place of 144.
+
+With d a tile of 6x6 inputs and g the kernel, the 4x4 outputs are A'[(G g G') * (B' d B)]A, where the
+elementwise product becomes a matrix product over the channels (Lavin and Gray, 2016).
+"""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxres.kernels import finish, machine, product
+from jaxres.kernels.code import Code, Int, Pointer, Vector
+from jaxres.kernels.finish import Finish, Steps
+from jaxres.kernels.kernel import Kernel, even, parts, round_up, routine
+from jaxres.kernels.shapes import Split, Window
+
+_POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
+"""With infinity, the points of interpolation. They round several times less than the usual 0, ±1 and ±2."""
+_SPARE = 16
+"""Values after each of the 36 matrices, which keep them from sharing cache sets."""
+_BLOCK, _GRADIENT_BLOCK = Split(48, None, 256), Split(48, 64, 128)
+"""The most tiles, channels and features that are worked on at a time. Speed changes little around these."""
+
+
+def _matrices() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, G and B'. Each row of B' is scaled to end in 1, which makes all of it exact in float32."""
+
+    def values(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+    inverse = np.linalg.inv(values(6)).T.round(12)
+    ends = np.array([row[row != 0][-1] for row in inverse])[:, None]
+    return values(4), values(3) * ends, (inverse / ends).round(9)
+
+
+_A, _G, _BT = _matrices()
+
+
+def tiles(w: Window) -> int:
+    """The number of tiles that cover the output."""
+    return int(w.images * parts(w.rows, 4) * parts(w.columns, 4))
+
+
+def forward(
+    x: jax.Array, packed: jax.Array, w: Window, then: Finish | None = None, turn: bool = False
+) -> jax.Array:
+    """The convolution with a packed kernel; with `turn`, with that kernel turned by 180 degrees."""
+    panels, _, depth, width = packed.shape
+    plane = panels * depth * width + _SPARE
+    (kernel,) = _kernel(packed, out=[(36, plane)], tasks=panels, size=depth * width, plane=plane, turn=turn)
+    # A small kernel stays in cache beside half as many tiles. A large one is read again for each block.
+    most = _BLOCK.pixels // (2 if 32 * 32 < w.channels * w.features <= 64 * 64 else 1)
+    block = even(tiles(w), most, 6 if w.features >= 64 else 8)
+    bands = parts(2 * machine.threads(), parts(tiles(w), block))
+    split = Split(block, w.channels, even(w.features, min(w.features // bands, _BLOCK.features), width))
+    arrays, steps = finish.operands(then)
+    return _forward(
+        *(x, kernel, *arrays),
+        out=[w.outputs],
+        tasks=parts(tiles(w), block) * parts(w.features, split.features),
+        scratch=(36 * block + 1) * (w.channels + split.features) + 72 * _SPARE,
+        w=w,
+        split=split,
+        steps=steps,
+        plane=plane,
+    )[0]
+
+
+@Kernel
+def _kernel(
+    code: Code, task: Int, _: Pointer, packed: Pointer, out: Pointer, *, size: Int, plane: Int, turn: Int
+) -> None:
+    taps = [(turn > 0).choose(code.integer(8 - tap), code.integer(tap)) for tap in range(9)]
+    for k in code.across(size):
+        for i, value in enumerate(_both_ways(_G, [packed[(task * 9 + tap) * size + k] for tap in taps])):
+            out[i * plane + task * size + k] = value
+
+
+@Kernel
+def _forward(
+    code: Code,
+    task: Int,
+    scratch: Pointer,
+    x: Pointer,
+    kernel: Pointer,
+    gain: Pointer,
+    bias: Pointer,
+    shortcut: Pointer,
+    out: Pointer,
+    *,
+    w: Window,
+    split: Split,
+    steps: Steps,
+    plane: Int,
+) -> None:
+    down, across = w.rows.parts(4), w.columns.parts(4)
+    block, band = task.digits(w.features.parts(split.features))
+    first, count = block.block(split.pixels, w.images * down * across)
+    feature, wide = band.block(split.features, w.features)
+    in_plane, out_plane = count * w.channels + _SPARE, count * wide + _SPARE
+    zeros, unused = scratch, scratch + w.channels
+    inputs = unused + wide
+    sums, width = inputs + 36 * in_plane, w.features.at_most(product.panel(code.lanes))
+
+    _spread_inputs(code, x, *w[1:4], w.top, w.left, down, across, first, count, w.channels, zeros, inputs)
+    for i in code.range(36):
+        right = kernel + (i * plane + feature * w.channels)
+        product.multiply(
+            code,
+            *(count, wide, w.channels),
+            *(inputs + i * in_plane, w.channels, 1),
+            *(right, w.channels * width, width),
+            *(sums + i * out_plane, wide, 0),
+            *(right + plane, wide * w.channels),
+            *(inputs + (i + 1) * in_plane, in_plane),
+        )
+    for number, image, row, column in code.places(first, count, down, across):
+        corner = ((image * w.rows + 4 * row) * w.columns + 4 * column) * w.features + feature
+        high, long = (w.rows - 4 * row).at_most(4), (w.columns - 4 * column).at_most(4)
+        targets = [
+            ((high > i) & (long > j)).choose(out + (corner + (i * w.columns + j) * w.features), unused)
+            for i, j in itertools.product(range(4), repeat=2)
+        ]
+        for k in code.across(wide):
+            tile = [sums[i * out_plane + number * wide + k] for i in range(36)]
+            for target, value in zip(targets, _both_ways(_A.T, tile), strict=True):
+                target[k] = value
+        for i in code.range(high * steps.any):
+            at = corner + i * w.columns * w.features
+            ends = (out + at, shortcut + at, gain + feature, bias + feature)
+            finish.apply(code, *ends, long, wide, w.features, steps.add, steps.relu)
+
+
+def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window) -> jax.Array:
+    """G'[the sum over the tiles of (B' d B) * (A grad A')]G, as (9, channels, features)."""
+    channels = even(w.channels, _GRADIENT_BLOCK.channels, machine.lanes())
+    features = even(w.features, _GRADIENT_BLOCK.features, machine.lanes())
+    bands, summed = parts(w.channels, channels) * parts(w.features, features), _GRADIENT_BLOCK.pixels
+    split = Split(round_up(parts(tiles(w), parts(4 * machine.threads(), bands)), summed), channels, features)
+    blocks = parts(tiles(w), split.pixels)
+    (sums,) = _kernel_gradient(
+        *(x, grad),
+        out=[(blocks, 9, w.channels, w.features)],
+        tasks=blocks * bands,
+        scratch=(36 * summed + 1) * (channels + features) + 36 * (channels * features + 3 * _SPARE),
+        w=w,
+        split=split,
+        summed=summed,
+    )
+    return sum(sums[1:], sums[0])
+
+
+@Kernel
+def _kernel_gradient(
+    code: Code,
+    task: Int,
+    zeros: Pointer,
+    x: Pointer,
+    grad: Pointer,
+    out: Pointer,
+    *,
+    w: Window,
+    split: Split,
+    summed: Int,
+) -> None:
+    down, across = w.rows.parts(4), w.columns.parts(4)
+    block, strip, band = task.digits(w.channels.parts(split.channels), w.features.parts(split.features))
+    start, total = block.block(split.pixels, w.images * down * across)
+    (channel, deep), (feature, wide) = (
+        strip.block(split.channels, w.channels),
+        band.block(split.features, w.features),
+    )
+    sums, plane = zeros + (deep + wide), deep * wide + _SPARE
+    for first, count in code.blocks(start + total, summed, start):
+        in_plane, out_plane = count * deep + _SPARE, count * wide + _SPARE
+        inputs = sums + 36 * plane
+        grads = inputs + 36 * in_plane
+        _spread_inputs(
+            code, x + channel, *w[1:4], w.top, w.left, down, across, first, count, deep, zeros, inputs
+        )
+        _spread_grads(code, grad + feature, *w[4:7], 0, 0, down, across, first, count, wide, zeros, grads)
+        for i in code.range(36):
+            product.multiply(
+                code,
+                *(deep, wide, count),
+                *(inputs + i * in_plane, 1, deep),
+                *(grads + i * out_plane, product.panel(code.lanes), wide),
+                *(sums + i * plane, wide, first - start),
+                *(sums + (i + 1) * plane, plane),
+                *(grads + (i + 1) * out_plane, out_plane),
+            )
+    for c in code.range(deep):
+        for k in code.across(wide):
+            for tap, value in enumerate(
+                _both_ways(_G.T, [sums[i * plane + c * wide + k] for i in range(36)])
+            ):
+                out[((block * 9 + tap) * w.channels + channel + c) * w.features + feature + k] = value
+
+
+def _spreader(name: str, matrix: np.ndarray) -> Callable[..., None]:
+    def spread(
+        code: Code,
+        x: Pointer,
+        height: Int,
+        width: Int,
+        channels: Int,
+        top: Int,
+        left: Int,
+        down: Int,
+        across: Int,
+        first: Int,
+        count: Int,
+        wide: Int,
+        zeros: Pointer,
+        out: Pointer,
+    ) -> None:
+        """Transforms `wide` channels of some tiles into 36 matrices of (tiles, channels)."""
+        for k in code.across(wide):
+            zeros[k] = 0.0
+        side = range(matrix.shape[1])
+        for number, image, row, column in code.places(first, count, down, across):
+            ys, xs = [4 * row - top + i for i in side], [4 * column - left + j for j in side]
+            sources = [
+                (y.within(height) & at.within(width)).choose(
+                    x + ((image * height + y) * width + at) * channels, zeros
+                )
+                for y, at in itertools.product(ys, xs)
+            ]
+            for k in code.across(wide):
+                for i, value in enumerate(_both_ways(matrix, [source[k] for source in sources])):
+                    out[i * (count * wide + _SPARE) + number * wide + k] = value
+
+    spread.__name__ = name
+    return routine(spread)
+
+
+_spread_inputs, _spread_grads = _spreader("spread_inputs", _BT), _spreader("spread_grads", _A)
+
+
+def _both_ways(matrix: np.ndarray, square: list[Vector]) -> list[Vector]:
+    """M X M', for a square X that is given and returned row by row."""
+    side = matrix.shape[1]
+    rows = [[_combine(weights, square[i * side : (i + 1) * side]) for weights in matrix] for i in range(side)]
+    return [_combine(weights, list(column)) for weights in matrix for column in zip(*rows, strict=True)]
+
+
+def _combine(weights: np.ndarray, values: list[Vector]) -> Vector:
+    terms = sorted(
+        ((float(w), v) for w, v in zip(weights, values, strict=True) if w), key=lambda t: t[0] != 1
+    )
+    total = terms[0][1] * terms[0][0]
+    for weight, value in terms[1:]:
+        total = value.times_plus(weight, total)
+    return total
