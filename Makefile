@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo lint test test-slow peers
+.PHONY: bench demo lint test test-slow peers
 
 demo: $(VENV)/installed
 	$(BIN)/jaxres demo
@@ -18,6 +18,10 @@ test: lint
 
 test-slow: $(VENV)/installed-dev peers
 	XLA_FLAGS= $(BIN)/pytest -m slow -s
+
+# Takes over an hour on 2 cores. For less: make bench ARGS="train --models resnet18"
+bench: $(VENV)/installed peers
+	$(BIN)/python experiments/bench/run.py $(ARGS)
 
 # The frameworks that the tests compare with. Tests that need them are skipped until this has been run.
 peers: .peers/installed

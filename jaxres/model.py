@@ -125,9 +125,8 @@ class Model:
                 f"not {batch.dtype} {batch.shape}. Make one with model.preprocess(images)."
             )
         precision = precisions.resolve(settings.check(settings.Precision, precision, "precision"))
-        # Under the user's own transformation, only JAX's operations will do.
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((batch, self.variables)))
-        return self._compiled(self.variables, batch, paths=paths, precision=precision, kernels=not traced)
+        kernels = _runs_on_one_cpu((batch, self.variables))
+        return self._compiled(self.variables, batch, paths=paths, precision=precision, kernels=kernels)
 
     @functools.cached_property
     def _compiled(self) -> Any:
@@ -137,6 +136,15 @@ class Model:
         return jax.jit(
             functools.partial(infer, self.network), static_argnames=("paths", "precision", "kernels")
         )
+
+
+def _runs_on_one_cpu(arrays: Any) -> bool:
+    """Whether a call is computed here and now. One that is transformed or sharded needs JAX's own operations."""
+    leaves = [leaf for leaf in jax.tree.leaves((arrays, jax.device_put(0))) if isinstance(leaf, jax.Array)]
+    return not any(
+        isinstance(leaf, jax.core.Tracer) or [device.platform for device in leaf.devices()] != ["cpu"]
+        for leaf in leaves
+    )
 
 
 def graph_of(model: Any, action: str) -> Graph:

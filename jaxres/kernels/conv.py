@@ -26,7 +26,10 @@ def conv(
         return _grouped(x, kernel, stride, pads, dilation, then)
     features = kernel.shape[3]
     if x.shape[-1] <= _THIN and dilation[1] == 1 and kernel.shape[1] > 1:
-        x, pads = jnp.pad(x, ((0, 0), (0, 0), pads[1], (0, 0))), (pads[0], (0, 0))
+        x, pads = (
+            lax.pad(x, jnp.float32(0), [(0, 0, 0), (0, 0, 0), (pads[1][0], pads[1][1], 0), (0, 0, 0)]),
+            (pads[0], (0, 0)),
+        )
     else:
         x, kernel = whole_vectors(x), whole_vectors(kernel, 2)
     kernel = whole_vectors(kernel)

@@ -2,10 +2,10 @@
 
 import jax
 
-from jaxres.kernels import finish, machine, product
+from jaxres.kernels import finish, machine, product, sums
 from jaxres.kernels.code import Code, Int, Pointer, Truth
 from jaxres.kernels.finish import Finish, Steps
-from jaxres.kernels.kernel import Kernel, even, parts, round_up
+from jaxres.kernels.kernel import Kernel, even, parts
 from jaxres.kernels.shapes import Split, Window
 
 _PIXELS, _FEATURES, _DEPTH, _SUMMED = 192, 256, 256, 128
@@ -136,9 +136,9 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int) -> jax.A
         even(w.features, _FEATURES, 64),
     )
     bands = parts(run, channels) * parts(w.features, features)
-    split = Split(round_up(parts(w.pixels, parts(4 * machine.threads(), bands)), _SUMMED), channels, features)
+    split = Split(sums.length(w.pixels, bands, 8 * _SUMMED, _SUMMED), channels, features)
     blocks = parts(w.pixels, split.pixels)
-    (sums,) = _kernel_gradient(
+    (totals,) = _kernel_gradient(
         *(x, grad),
         out=[(blocks, w.taps, run, w.features)],
         tasks=blocks * bands,
@@ -147,7 +147,7 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int) -> jax.A
         split=split,
         run=run,
     )
-    return sum(sums[1:], sums[0])
+    return sums.total(totals)
 
 
 @Kernel
@@ -205,6 +205,8 @@ def _needs_patches(w: Window, run: Int) -> Truth:
         w.width - w.columns,
         w.stride_y * w.stride_x - 1,
         run - w.channels,
+        w.top,
+        w.left,
     )
     return sum((d * d for d in differences), run.code.integer(0)) > 0
 

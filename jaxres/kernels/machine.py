@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 
 from jaxres import cache
+from jaxres.errors import JaxresError
 
 _NEEDS = {"avx512": ("avx512f", "avx512dq", "avx512vl", "avx512bw", "fma"), "avx2": ("avx2", "fma")}
 _LANES = {"avx512": 16, "avx2": 8}
@@ -17,15 +18,20 @@ _LANES = {"avx512": 16, "avx2": 8}
 
 @functools.cache
 def instructions() -> str | None:
-    """ "avx512" or "avx2"; None where the kernels do not run. JAXRES_KERNELS=avx2 or =off asks for less."""
-    asked = os.environ.get("JAXRES_KERNELS", "avx512").lower()
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not importlib.util.find_spec("llvmlite"):
+    """The best of `_NEEDS` that is at hand, or None. JAXRES_KERNELS=avx2 or =off asks for less."""
+    asked = os.environ.get("JAXRES_KERNELS", "").lower() or "avx512"
+    if asked not in (*_NEEDS, "off"):
+        raise JaxresError(f"JAXRES_KERNELS is '{asked}'. Unset it, or set it to off, avx2 or avx512.")
+    supported = (sys.platform, platform.machine()) == ("linux", "x86_64") and importlib.util.find_spec(
+        "llvmlite"
+    )
+    if asked == "off" or not supported:
         return None
     from llvmlite import binding
 
     has = binding.get_host_cpu_features()
     fitting = (name for name, needs in _NEEDS.items() if all(has.get(need) for need in needs))
-    return next((name for name in fitting if _LANES[name] <= _LANES.get(asked, 0)), None)
+    return next((name for name in fitting if _LANES[name] <= _LANES[asked]), None)
 
 
 def lanes() -> int:

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxres.kernels.code import Code, Int, Pointer, Vector
 from jaxres.kernels.kernel import Kernel, parts, whole_vectors
+from jaxres.kernels.sums import total
 
 _TOGETHER = 8
 """Rows that are summed in registers. Summing in three levels keeps the rounding small."""
@@ -38,7 +39,7 @@ def moments(x: jax.Array, axis: str | None) -> tuple[jax.Array, jax.Array]:
     near = _mean(rows[:: max(len(rows) // 16, 1) | 1].mean(0), axis)
     sizes = _sizes(x)
     (sums,) = _moments(x, near, out=[(sizes["tasks"], 2, x.shape[-1])], **sizes)
-    first, second = _mean(sums.sum(0) / len(rows), axis)
+    first, second = _mean(total(sums) / len(rows), axis)
     return (near + first)[:channels], jnp.maximum(second - first * first, 0)[:channels]
 
 
@@ -52,7 +53,8 @@ def normalize(
     how: How,
 ) -> jax.Array:
     """`relu(batch_norm(x) + shortcut)`. No gradient reaches `mean` and `var`."""
-    arrays = (x, scale, bias, mean, lax.rsqrt(var + how.epsilon), shortcut)
+    vectors = (scale, bias, mean, lax.rsqrt(var + how.epsilon))
+    arrays = (x, *(jnp.broadcast_to(vector, x.shape[-1:]) for vector in vectors), shortcut)
     padded = jax.tree.map(lambda array: whole_vectors(array.astype(jnp.float32)), arrays)
     y: jax.Array = _normalized(how, *padded)
     return y[..., : x.shape[-1]]
@@ -90,7 +92,7 @@ def _backward(how: How, saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[
     sums, masked = _gradient_sums(
         grad, x, mean, gain, bias, y if masks else None, out=out, relu=relu, **sizes
     )
-    grad, (bias_grad, scale_grad) = masked if masks else grad, sums.sum(0)
+    grad, (bias_grad, scale_grad) = masked if masks else grad, total(sums)
     means = jnp.stack([bias_grad, scale_grad * inverse**2]) / sizes["rows"]
     means = _mean(means, how.axis) if how.of_batch else jnp.zeros_like(means)
     (x_grad,) = _gradient(grad, x, mean, gain, bias, means, out=[x.shape], relu=relu, **sizes)
@@ -115,10 +117,10 @@ def _sum(
     terms: Callable[[Int, Int], tuple[Vector, ...]],
 ) -> None:
     """Sums a and a * b over the task's rows, where `terms(place, channel)` gives a and b."""
-    (start, total), out = task.block(block, rows), out + 2 * task * channels
+    (start, length), out = task.block(block, rows), out + 2 * task * channels
     for k in code.across(2 * channels):
         out[k] = 0.0
-    for first, count in code.blocks(start + total, _TOGETHER, start):
+    for first, count in code.blocks(start + length, _TOGETHER, start):
         for k in code.across(channels):
             plain, products = code.variable(code.floats(0)), code.variable(code.floats(0))
             for row in code.range(first + count, start=first):

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxres.kernels import finish, machine, product
+from jaxres.kernels import finish, machine, product, sums
 from jaxres.kernels.code import Code, Int, Pointer, Vector
 from jaxres.kernels.finish import Finish, Steps
-from jaxres.kernels.kernel import Kernel, even, parts, round_up, routine
+from jaxres.kernels.kernel import Kernel, even, parts, routine
 from jaxres.kernels.shapes import Split, Window
 
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
@@ -102,7 +102,7 @@ def _forward(
     in_plane, out_plane = count * w.channels + _SPARE, count * wide + _SPARE
     zeros, unused = scratch, scratch + w.channels
     inputs = unused + wide
-    sums, width = inputs + 36 * in_plane, w.features.at_most(product.panel(code.lanes))
+    products, width = inputs + 36 * in_plane, w.features.at_most(product.panel(code.lanes))
 
     _spread_inputs(code, x, *w[1:4], w.top, w.left, down, across, first, count, w.channels, zeros, inputs)
     for i in code.range(36):
@@ -112,7 +112,7 @@ def _forward(
             *(count, wide, w.channels),
             *(inputs + i * in_plane, w.channels, 1),
             *(right, w.channels * width, width),
-            *(sums + i * out_plane, wide, 0),
+            *(products + i * out_plane, wide, 0),
             *(right + plane, wide * w.channels),
             *(inputs + (i + 1) * in_plane, in_plane),
         )
@@ -124,7 +124,7 @@ def _forward(
             for i, j in itertools.product(range(4), repeat=2)
         ]
         for k in code.across(wide):
-            tile = [sums[i * out_plane + number * wide + k] for i in range(36)]
+            tile = [products[i * out_plane + number * wide + k] for i in range(36)]
             for target, value in zip(targets, _both_ways(_A.T, tile), strict=True):
                 target[k] = value
         for i in code.range(high * steps.any):
@@ -138,9 +138,9 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window) -> jax.Array:
     channels = even(w.channels, _GRADIENT_BLOCK.channels, machine.lanes())
     features = even(w.features, _GRADIENT_BLOCK.features, machine.lanes())
     bands, summed = parts(w.channels, channels) * parts(w.features, features), _GRADIENT_BLOCK.pixels
-    split = Split(round_up(parts(tiles(w), parts(4 * machine.threads(), bands)), summed), channels, features)
+    split = Split(sums.length(tiles(w), bands, 8 * summed, summed), channels, features)
     blocks = parts(tiles(w), split.pixels)
-    (sums,) = _kernel_gradient(
+    (totals,) = _kernel_gradient(
         *(x, grad),
         out=[(blocks, 9, w.channels, w.features)],
         tasks=blocks * bands,
@@ -149,7 +149,7 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window) -> jax.Array:
         split=split,
         summed=summed,
     )
-    return sum(sums[1:], sums[0])
+    return sums.total(totals)
 
 
 @Kernel
@@ -172,10 +172,10 @@ def _kernel_gradient(
         strip.block(split.channels, w.channels),
         band.block(split.features, w.features),
     )
-    sums, plane = zeros + (deep + wide), deep * wide + _SPARE
+    products, plane = zeros + (deep + wide), deep * wide + _SPARE
     for first, count in code.blocks(start + total, summed, start):
         in_plane, out_plane = count * deep + _SPARE, count * wide + _SPARE
-        inputs = sums + 36 * plane
+        inputs = products + 36 * plane
         grads = inputs + 36 * in_plane
         _spread_inputs(
             code, x + channel, *w[1:4], w.top, w.left, down, across, first, count, deep, zeros, inputs
@@ -187,14 +187,14 @@ def _kernel_gradient(
                 *(deep, wide, count),
                 *(inputs + i * in_plane, 1, deep),
                 *(grads + i * out_plane, product.panel(code.lanes), wide),
-                *(sums + i * plane, wide, first - start),
-                *(sums + (i + 1) * plane, plane),
+                *(products + i * plane, wide, first - start),
+                *(products + (i + 1) * plane, plane),
                 *(grads + (i + 1) * out_plane, out_plane),
             )
     for c in code.range(deep):
         for k in code.across(wide):
             for tap, value in enumerate(
-                _both_ways(_G.T, [sums[i * plane + c * wide + k] for i in range(36)])
+                _both_ways(_G.T, [products[i * plane + c * wide + k] for i in range(36)])
             ):
                 out[((block * 9 + tap) * w.channels + channel + c) * w.features + feature + k] = value
 

@@ -64,8 +64,7 @@ def confusion(cells: list[list[int]], count: int) -> tuple[str, int]:
 
 
 def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: bool) -> str:
-    figure = Figure((3.8, 2.6))
-    figure.subplots_adjust(0.17, 0.17, 0.97, 0.96)
+    figure = Figure((3.8, 2.6), layout="tight")
     axes = figure.subplots()
     for label, colour, marker, points in lines:
         axes.plot(

@@ -153,7 +153,7 @@ class Computation(Settings):
     """How a step is computed. These change the result only by rounding, so a run may resume with others."""
 
     remat: bool = option(False, "", "compute each block twice, to use less memory")
-    custom_gradients: bool = option(True, "", "use jaxres's own kernels and gradients on a CPU")
+    custom_gradients: bool = option(True, "", "on a CPU, use jaxres's own kernels and gradients in the step")
 
 
 class Running(Settings):

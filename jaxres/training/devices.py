@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxres import cache
 from jaxres.surgery import trees
 
 AXIS = "batch"
@@ -94,12 +93,11 @@ def limit_gpu_memory(fraction: float) -> None:
     os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
 
 
-def prepare() -> None:
-    """Keeps compiled programs on disk, and tells glibc to keep freed memory, for the rest of the process.
+def keep_freed_memory() -> None:
+    """Tells glibc to keep freed memory, for the whole process.
 
     XLA's CPU backend frees its scratch memory after every step, and would pay for its pages again.
     """
-    cache.keep_programs()
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -166,7 +166,7 @@ class Updater:
         how = options.Options(
             platform=self.platform or jax.default_backend(),
             custom_gradients=self.computation.custom_gradients,
-            kernels=self.computation.custom_gradients,
+            kernels=self.computation.custom_gradients and self.model.graph is not None,
             axis=devices.AXIS,
             sync_norms=self.update.sync_norms and jax.lax.axis_size(devices.AXIS) > 1,
             frozen_norms=frozenset(rates.layer_of(key) for key in frozen if key.startswith("batch_stats/")),
@@ -183,7 +183,8 @@ class Updater:
             outputs, updated = forward.apply(
                 self.model.network, variables, images, key, self.computation.remat
             )
-            metrics = self.task.loss(outputs, prepared)
+            with options.using(dataclasses.replace(how, kernels=False)):  # A user's loss may run any network.
+                metrics = self.task.loss(outputs, prepared)
             return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)
 
         with options.using(how), precision.products(self._precision):

@@ -5,7 +5,7 @@ import tempfile
 import time
 from typing import Any
 
-from jaxres import console, files, settings
+from jaxres import cache, console, files, settings
 from jaxres.architectures import catalog
 from jaxres.data import labels
 from jaxres.data.examples import Examples
@@ -101,8 +101,8 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> ru
     if chosen.running.gpu_fraction:
         devices.limit_gpu_memory(chosen.running.gpu_fraction)
     hosts.join(chosen.cluster)
-    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures():
-        devices.prepare()
+    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
+        devices.keep_freed_memory()
         sets = datasets.for_training(data, chosen.validation, chosen.update.seed, chosen.layout)
         out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
         folder = files.locate(settings.check(settings.PathText, out, "out"))

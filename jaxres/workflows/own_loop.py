@@ -89,6 +89,6 @@ def make_step(model: Model, optimizer: optax.GradientTransformation, **options: 
     check_optimizer(optimizer)
     model, update = models.checked(model), Update.of(options)
     first_steps, multipliers = rates.first_steps(model, update, {}), rates.multipliers(model, update, {})
-    devices.prepare()
+    devices.keep_freed_memory()
     task = Classification(own_loss=update.loss)
     return Step(Updater(model, task, optimizer, first_steps, multipliers, update, Computation.of(options)))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxres import console, files, settings
+from jaxres import cache, console, files, settings
 from jaxres.data import folders, images, loader
 from jaxres.data.reader import Reader
 from jaxres.errors import JaxresError
@@ -16,7 +16,7 @@ from jaxres.model import Model
 from jaxres.reporting import outputs
 from jaxres.settings import Hints, Inference, Predicting
 from jaxres.surgery import head
-from jaxres.training import devices, hosts
+from jaxres.training import hosts
 from jaxres.workflows import models
 
 
@@ -45,12 +45,11 @@ def predictions(
     """As `predict`, one at a time. The files that were asked for appear once the last has been taken."""
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
-    with hosts.explaining_failures(), contextlib.ExitStack() as stack:
+    with hosts.explaining_failures(), cache.programs(), contextlib.ExitStack() as stack:
         table = wanted.csv and stack.enter_context(outputs.table(files.locate(wanted.csv), wanted.overwrite))
         matrix = wanted.features and stack.enter_context(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)
         )
-        devices.prepare()
         model = models.checked(models.as_model(source, Hints.of(options)))
         layer, size, done = _layer(model, wanted), min(how.batch_size, len(items)), 0
         show = stack.enter_context(console.progress("Predicting", len(items)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxres import console, files, settings
+from jaxres import cache, console, files, settings
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data import labels, loader, passes
 from jaxres.data.examples import Examples
@@ -33,7 +33,7 @@ def evaluate(
         `count`, `loss`, `top1` and `top5` as fractions, and the number of unreadable images, `skipped`.
         Multi-label data also gives `map` and `f1`.
     """
-    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures():
+    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
         _, scored, scores = score(source, data, options)
     return scores.metrics | {"skipped": (scored.count or scores.metrics["count"]) - scores.metrics["count"]}
 
@@ -57,7 +57,7 @@ def score(
     else:
         scored = passes.over_batches(found.once(), model.preprocessing, model.num_classes, share)
     task = tasks.MultiLabel() if found.multi_label else tasks.Classification()
-    devices.prepare()
+    devices.keep_freed_memory()
     scores = Evaluation(model, task, scored, how.batch_size, how.precision)(
         devices.replicate(model.variables)
     )

@@ -10,7 +10,7 @@ import pytest
 from support import flat, gap, images, tiny_model
 
 import jaxres
-from jaxres import cache, layers
+from jaxres import layers
 from jaxres.graph.fuse import fuse
 from jaxres.kernels import machine
 
@@ -81,9 +81,26 @@ def test_a_model_can_be_differentiated_and_mapped(tiny):
         assert gap(jax.jit(transform(tiny))(images()), jax.jit(transform(plain))(images())) < 1e-5
 
 
-def test_the_cache_keeps_what_is_whole_and_never_fails(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXRES_CACHE", str(tmp_path))
-    assert [cache.kept("a/b", lambda: b"first"), cache.kept("a/b", lambda: b"second")] == [b"first"] * 2
-    (tmp_path / "a/b").write_bytes((tmp_path / "a/b").read_bytes()[:-1])
-    assert cache.kept("a/b", lambda: b"third") == b"third"
-    assert cache.kept("a/b/under a file", lambda: b"fourth") == b"fourth"
+def test_a_users_own_program_holds_only_jaxs_operations(tiny):
+    exported = jax.export.export(jax.jit(lambda shift: tiny(images()) + shift))(np.float32(0))
+    assert gap(exported.call(np.float32(0)), tiny(images())) < 1e-5
+
+
+def test_a_sharded_batch_stays_sharded(tiny):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("batch",))
+    batch = jax.device_put(images(), jax.sharding.NamedSharding(mesh, jax.P("batch")))
+    assert tiny(batch).sharding.spec[0] == "batch"
+
+
+def test_a_loss_may_run_another_network(tiny):
+    def loss(logits, labels):
+        return tiny.module.apply(tiny.variables, images(4) * logits.mean()).mean()
+
+    step = jaxres.make_step(tiny, optax.sgd(0.1), loss=loss)
+    assert "jaxres_kernels" in step.lower(step.init(), images(8), np.arange(8) % 4).as_text()
+
+
+def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):
+    monkeypatch.setenv("JAXRES_KERNELS", "yes")
+    with pytest.raises(jaxres.JaxresError, match="off, avx2 or avx512"):
+        machine.instructions.__wrapped__()

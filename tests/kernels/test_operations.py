@@ -32,14 +32,19 @@ def compare_convolutions(count, size, channels, features, kernel, stride, pads, 
         window.resolve(size, kernel, stride, pads, dilation),
         window.pair(dilation),
     )
-    assert_same(lambda *a: conv.conv(*a, *geometry), lambda *a: plain.conv(*a, *geometry), x, weights)
+
+    def expected(x, weights):  # XLA's own gradient is wrong for a 1x1 kernel with negative padding.
+        x = jax.lax.pad(x, 0.0, [(0, 0, 0), *((*pad, 0) for pad in geometry[1]), (0, 0, 0)])
+        return plain.conv(x, weights, geometry[0], ((0, 0), (0, 0)), geometry[2])
+
+    assert_same(lambda *a: conv.conv(*a, *geometry), expected, x, weights)
     return str(jax.make_jaxpr(lambda *a: conv.conv(*a, *geometry))(x, weights))
 
 
 @pytest.mark.parametrize(
     "shape",
     [
-        (5, (17, 18), 16, 16, 3, 1, "same"),
+        (33, (17, 18), 16, 16, 3, 1, "same"),
         (3, (14, 15), 80, 112, 3, 1, "same"),
         (7, (7, 7), 272, 288, 3, 1, "same"),
         (2, (19, 16), 9, 21, 3, 1, "valid"),
@@ -60,6 +65,8 @@ def test_winograds_convolution(shape):
         (3, (13, 11), 300, 272, 1, 1, "valid"),
         (2, (9, 8), 32, 48, 1, 2, "valid"),
         (2, (5, 4), 16, 16, 1, 1, ONE),
+        (2, (5, 4), 16, 16, 1, 1, ((1, -1), (0, 0))),
+        (9, (20, 21), 3, 16, 3, 1, ((1, 1), (-1, 2))),
         (2, (33, 30), 48, 80, 3, 2, "same"),
         (9, (4, 4), 272, 32, 3, 2, "symmetric"),
         (2, (9, 10), 32, 48, 3, 1, "symmetric", 2),
@@ -158,6 +165,19 @@ def test_many_threads_at_once_get_the_same_bits():
     gradient = jax.jit(jax.grad(lambda k: jnp.sin(conv.conv(x, k, (1, 1), ONE, (1, 1))).sum()))
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         assert len(set(threads.map(lambda _: np.asarray(gradient(kernel)).tobytes(), range(64)))) == 1
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_number_of_cores_changes_no_bit(monkeypatch, stride):
+    def gradients(threads):
+        monkeypatch.setattr(machine, "threads", lambda: threads)
+        both = jax.grad(lambda x, k: jnp.sin(conv.conv(x, k, (stride,) * 2, ONE, (1, 1))).sum(), (0, 1))
+        return [
+            np.asarray(part).tobytes()
+            for part in jax.jit(both)(images(16, (30, 30), 80), normal(3, 3, 80, 80))
+        ]
+
+    assert gradients(1) == gradients(128)
 
 
 @pytest.mark.skipif(machine.instructions() != "avx512", reason="the tests above have used AVX2")
