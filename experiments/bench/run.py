@@ -41,7 +41,7 @@ def summary(values: list[float]) -> Row:
 
 
 def by_turns(commands: dict[str, Command], rounds: int) -> dict[str, Row]:
-    """Starts the workers one after another, and then lets each take a turn in every round."""
+    """Starts the workers one after another, and then lets the first and the two fastest others take turns."""
     with contextlib.ExitStack() as stack:
         workers: dict[str, Any] = {}
         found = {}
@@ -53,6 +53,9 @@ def by_turns(commands: dict[str, Command], rounds: int) -> dict[str, Row]:
             if not (facts := workers[name].stdout.readline()):
                 raise SystemExit(f"This failed: {' '.join(command)}")
             found[name] = json.loads(facts) | {"seconds": []}
+        for name in sorted(list(found)[1:], key=lambda name: found[name]["first"])[2:]:
+            workers.pop(name).communicate()
+            found[name]["seconds"] = [found[name]["first"]]
         for _ in range(rounds):
             for name, worker in workers.items():
                 print(file=worker.stdin, flush=True)
@@ -171,7 +174,7 @@ class Bench:
             name: ([*own, "product", str(side), precision], dict[str, str]())
             for name, own in (("a", OURS), ("b", PEER))
         }
-        return float(2 * side**3 / min(min(row["seconds"]) for row in by_turns(sides, 2).values()))
+        return float(2 * side**3 / min(min(row["seconds"]) for row in by_turns(sides, 1).values()))
 
     def _steps(self, task: str, model: str, precision: str, ceiling: float) -> Row:
         batch = BATCHES[self.platform][model]

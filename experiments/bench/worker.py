@@ -20,7 +20,9 @@ def serve(step: Callable[[], Any], wait: Callable[[Any], Any], facts: Callable[[
         return (time.perf_counter() - began) / count
 
     timed(1)
-    count = max(round(_LEAST_SECONDS / timed(1)), 1)
-    print(json.dumps(facts()), flush=True)
+    first = timed(1)
+    count = max(round(_LEAST_SECONDS / first), 1)
+    print(json.dumps(facts() | {"first": first}), flush=True)
     for _ in sys.stdin:
+        timed(1)  # A virtual machine takes back an idle process's memory, which a running loop never meets.
         print(timed(count), flush=True)

@@ -265,6 +265,10 @@ class Vector(Value):
             code, code.call(self.type, f"llvm.fma.v{code.lanes}f32", self, code.floats(factor), term)
         )
 
+    def pinned(self) -> "Vector":
+        """The same value, which the compiler must have in a register at this very point."""
+        return Vector(self.code, self.code.get(f'call {self.type} asm sideeffect "", "=v,0"({self})'))
+
     def at_least(self, floor: "Vector") -> "Vector":
         """The larger of the two. NaN stays NaN."""
         return self.compare("olt", floor).choose(floor, self)

@@ -73,14 +73,14 @@ def _tile(
     vectors: int,
     ahead: list[tuple[Variable[Pointer], Int]],
 ) -> list[list[Variable[Vector]]]:
-    """The product of some rows and some vectors of columns, in registers."""
+    """The product of some rows and some vectors of columns. Unpinned, LLVM would reorder it and spill the sums."""
     sums = [[code.variable(code.floats(0)) for _ in range(vectors)] for _ in left]
     for step in code.range(depth):
         line = [right[step * right_step + j * code.lanes] for j in range(vectors)]
         for row, totals in zip(left, sums, strict=True):
             factor = row.spread(step * left_step)
             for value, total in zip(line, totals, strict=True):
-                total.value = value.times_plus(factor, total.value)
+                total.value = value.times_plus(factor, total.value).pinned()
         for pointer, pace in ahead:
             pointer.value.prefetch()
             pointer.value = pointer.value.step("i8", pace)
