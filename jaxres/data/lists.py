@@ -131,12 +131,11 @@ def _joined(root: files.Path, name: str) -> files.Path:
 
 def _existing(root: files.Path, listed: list[str]) -> list[str]:
     """Each entry's file, or "". Folders are listed once each: asking for a million files takes minutes."""
-    found = [name.replace("\\", "/") for name in listed]
-    folders, remote, start = (
-        list({name[: name.rfind("/") + 1] for name in found}),
-        files.is_remote(root),
-        str(root),
-    )
+    found = [name.replace("\\", "/") for name in listed] if "\\" in "".join(listed) else listed
+    wanted, remote, start = collections.defaultdict(list), files.is_remote(root), str(root)
+    for name in found:
+        head, slash, tail = name.rpartition("/")
+        wanted[head + slash].append(tail)
 
     def contents(folder: str) -> list[str]:
         try:
@@ -146,10 +145,10 @@ def _existing(root: files.Path, listed: list[str]) -> list[str]:
         except (OSError, ValueError):
             return []
 
-    absent = set(found)
+    absent: set[str] = set()
     with concurrent.futures.ThreadPoolExecutor(_LISTING_THREADS) as threads:
-        for folder, names in zip(folders, (threads.map if remote else map)(contents, folders), strict=True):
-            absent.difference_update(map(folder.__add__, names))
+        for folder, names in zip(wanted, (threads.map if remote else map)(contents, wanted), strict=True):
+            absent.update(folder + tail for tail in set(wanted[folder]).difference(names))
     spellings = functools.cache(lambda folder: _by_other_spellings(contents(folder)))
 
     def other(name: str) -> str:
