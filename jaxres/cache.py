@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_MOST_BYTES = 2**31
+_MOST_BYTES, _LEAST_SECONDS = 2**31, 0.2
 
 
 def folder() -> pathlib.Path:
@@ -30,7 +30,7 @@ def programs() -> Iterator[None]:
     ours = {
         "jax_compilation_cache_dir": str(path),
         "jax_compilation_cache_max_size": _MOST_BYTES,
-        "jax_persistent_cache_min_compile_time_secs": 0.2,
+        "jax_persistent_cache_min_compile_time_secs": _LEAST_SECONDS,
     }
     if before["jax_compilation_cache_dir"] is not None or jax.process_count() > 1 or not _tidied(path):
         yield

@@ -17,7 +17,7 @@ def test_the_cache_keeps_what_is_whole_and_never_fails(tmp_path, monkeypatch):
 
 def test_a_second_process_compiles_nothing_and_mends_a_torn_entry(base, photos, tmp_path):
     script = (
-        "import sys, jax, jaxres; jaxres.evaluate(*sys.argv[1:]); "
+        "import sys, jax, jaxres.cache; jaxres.cache._LEAST_SECONDS = 0; jaxres.evaluate(*sys.argv[1:]); "
         "assert jax.config.jax_compilation_cache_dir is None"
     )
     environment = {k: v for k, v in os.environ.items() if k not in ("JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS")}
@@ -33,6 +33,5 @@ def test_a_second_process_compiles_nothing_and_mends_a_torn_entry(base, photos, 
 
     first = run()
     assert any(path.name.endswith("-cache") for path in first)
-    (torn := tmp_path / "programs/torn-cache").write_bytes(b"half")
-    assert run().items() >= first.items()
-    assert not torn.exists()
+    (tmp_path / "programs/torn-cache").write_bytes(b"half")
+    assert run() == first

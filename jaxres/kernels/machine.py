@@ -29,6 +29,8 @@ def instructions() -> str | None:
         return None
     from llvmlite import binding
 
+    if binding.llvm_version_info < (20,):  # Installing numba can bring back an older llvmlite.
+        return None
     has = binding.get_host_cpu_features()
     fitting = (name for name, needs in _NEEDS.items() if all(has.get(need) for need in needs))
     return next((name for name in fitting if _LANES[name] <= _LANES[asked]), None)
@@ -51,6 +53,10 @@ def load(name: str, write: Callable[[], str]) -> int:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = ",".join(f"+{need}" for need in _NEEDS[instructions() or ""])
+    if (
+        lanes() == 16 and "evex512" in binding.get_host_cpu_features()
+    ):  # Before LLVM 22, it allows full vectors.
+        features += ",+evex512"
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine("x86-64-v3", features, opt=2, jit=True)
 
