@@ -124,7 +124,7 @@ class Model:
                 f"The model takes a normalised float batch of shape (N, H, W, {self.preprocessing.bands}), "
                 f"not {batch.dtype} {batch.shape}. Make one with model.preprocess(images)."
             )
-        precision = precisions.resolve(settings.check(settings.Precision, precision, "precision"))
+        precision = settings.check(settings.Precision, precision, "precision")
         kernels = _runs_on_one_cpu((batch, self.variables))
         return self._compiled(self.variables, batch, paths=paths, precision=precision, kernels=kernels)
 
@@ -169,8 +169,10 @@ def infer(
     With `kernels`, the result has no gradient.
     """
     how = options.Options(platform=jax.default_backend(), kernels=kernels and isinstance(network, Graph))
+    precision = precisions.resolve(precision, how.kernels)
+    how, dtype = how.in_precision(precision)
     with options.using(how), precisions.products(precision):
-        batch = precisions.cast(batch, precision)
+        batch = jnp.asarray(batch, dtype)
         if isinstance(network, Graph):
             outputs: Any = Replay(network).apply(variables, batch, outputs=paths or list(network.outputs)[:1])
         else:

@@ -19,11 +19,20 @@ _FEWEST_TILES = 24
 
 
 def conv(
-    x: jax.Array, kernel: jax.Array, stride: Pair, pads: Pads, dilation: Pair, then: Finish | None = None
+    x: jax.Array,
+    kernel: jax.Array,
+    stride: Pair,
+    pads: Pads,
+    dilation: Pair,
+    then: Finish | None = None,
+    halves: bool = False,
 ) -> jax.Array:
-    """NHWC by HWIO. Without `then`, it has a first-order gradient in reverse mode."""
+    """NHWC by HWIO. Without `then`, it has a first-order gradient in reverse mode.
+
+    With `halves`, factors are rounded to bfloat16. Winograd's method magnifies that, so there only gradients are.
+    """
     if kernel.shape[2] != x.shape[-1]:
-        return _grouped(x, kernel, stride, pads, dilation, then)
+        return _grouped(x, kernel, stride, pads, dilation, then, halves)
     features = kernel.shape[3]
     if x.shape[-1] <= _THIN and dilation[1] == 1 and kernel.shape[1] > 1:
         x, pads = (
@@ -35,12 +44,18 @@ def conv(
     kernel = whole_vectors(kernel)
     w = window(x.shape, kernel.shape[3], kernel.shape[:2], stride, pads, dilation)
     if then is None:
-        return _conv(x, kernel, w)[..., :features]
-    return _forward(x, kernel, w, jax.tree.map(whole_vectors, then))[..., :features]
+        return _conv(x, kernel, w, halves)[..., :features]
+    return _forward(x, kernel, w, halves, jax.tree.map(whole_vectors, then))[..., :features]
 
 
 def _grouped(
-    x: jax.Array, kernel: jax.Array, stride: Pair, pads: Pads, dilation: Pair, then: Finish | None
+    x: jax.Array,
+    kernel: jax.Array,
+    stride: Pair,
+    pads: Pads,
+    dilation: Pair,
+    then: Finish | None,
+    halves: bool,
 ) -> jax.Array:
     """One dense convolution after another. Narrow groups are joined, with a block-diagonal kernel."""
     height, width, channels, features = kernel.shape
@@ -55,7 +70,7 @@ def _grouped(
         return jnp.moveaxis(array.reshape(*array.shape[:-1], len(kernels), -1), -2, 0)
 
     def one(own: tuple[jax.Array, jax.Array, Finish | None]) -> jax.Array:
-        return conv(own[0], own[1], stride, pads, dilation, own[2])
+        return conv(own[0], own[1], stride, pads, dilation, own[2], halves)
 
     y = lax.map(one, (apart(x), kernels, jax.tree.map(apart, then)))
     return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], features)
@@ -71,42 +86,50 @@ def _suits_winograd(w: Window) -> bool:
     return plain and not _is_thin(w) and tiles >= _FEWEST_TILES and w.pixels >= 6 * tiles
 
 
-def _forward(x: jax.Array, kernel: jax.Array, w: Window, then: Finish | None = None) -> jax.Array:
+def _forward(
+    x: jax.Array, kernel: jax.Array, w: Window, halves: bool, then: Finish | None = None
+) -> jax.Array:
     if _suits_winograd(w):
         return winograd.forward(x, product.pack(kernel), w, then)
-    return direct.forward(x, product.pack(kernel), *_in_runs(w), then)
+    w, run = _in_runs(w)
+    taps = jnp.pad(kernel.reshape(w.taps, 1, run, -1), [(0, 0), (0, 0), (0, run % 2 * halves), (0, 0)])
+    return direct.forward(x, product.pack(taps, halves=halves), w, run, halves, then)
 
 
 def _in_runs(w: Window) -> tuple[Window, int]:
     return (w._replace(taps_x=1), w.taps_x * w.channels) if _is_thin(w) else (w, w.channels)
 
 
-def _input_gradient(grad: jax.Array, kernel: jax.Array, w: Window) -> jax.Array:
+def _input_gradient(grad: jax.Array, kernel: jax.Array, w: Window, halves: bool) -> jax.Array:
     if _is_thin(w):
         kernel = whole_vectors(kernel, 2)
         wide = w._replace(channels=kernel.shape[2])
-        return direct.input_gradient(grad, product.pack(kernel, transposed=True), wide)[..., : w.channels]
-    packed = product.pack(kernel, transposed=True)
+        return direct.input_gradient(grad, product.pack(kernel, True, halves), wide, halves)[
+            ..., : w.channels
+        ]
     back = w.backwards()
     if _suits_winograd(w):
-        return winograd.forward(grad, packed, back, turn=True)
+        return winograd.forward(grad, product.pack(kernel, transposed=True), back, turn=True, halves=halves)
+    packed = product.pack(kernel, True, halves)
     if w.taps == w.stride_y == w.stride_x == 1:
-        return direct.forward(grad, packed, back, w.features)
-    return direct.input_gradient(grad, packed, w)
+        return direct.forward(grad, packed, back, w.features, halves)
+    return direct.input_gradient(grad, packed, w, halves)
 
 
-def _backward(w: Window, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _backward(
+    w: Window, halves: bool, saved: tuple[jax.Array, jax.Array], grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     if _suits_winograd(w):
-        kernel_grad = winograd.kernel_gradient(x, grad, w)
+        kernel_grad = winograd.kernel_gradient(x, grad, w, halves)
     else:
-        kernel_grad = direct.kernel_gradient(x, grad, *_in_runs(w))
-    return _input_gradient(grad, kernel, w), kernel_grad.reshape(kernel.shape)
+        kernel_grad = direct.kernel_gradient(x, grad, *_in_runs(w), halves)
+    return _input_gradient(grad, kernel, w, halves), kernel_grad.reshape(kernel.shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _conv(x: jax.Array, kernel: jax.Array, w: Window) -> jax.Array:
-    return _forward(x, kernel, w)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _conv(x: jax.Array, kernel: jax.Array, w: Window, halves: bool) -> jax.Array:
+    return _forward(x, kernel, w, halves)
 
 
-_conv.defvjp(lambda x, kernel, w: (_forward(x, kernel, w), (x, kernel)), _backward)
+_conv.defvjp(lambda x, kernel, w, halves: (_forward(x, kernel, w, halves), (x, kernel)), _backward)

@@ -1,8 +1,11 @@
 """Any convolution and its two gradients, as matrix products over blocks of patches that stay in cache."""
 
+import contextlib
+
 import jax
 
 from jaxres.kernels import finish, machine, product, sums
+from jaxres.kernels import halves as pairs
 from jaxres.kernels.code import Code, Int, Pointer, Truth
 from jaxres.kernels.finish import Finish, Steps
 from jaxres.kernels.kernel import Kernel, even, parts
@@ -14,7 +17,9 @@ _SPARE = 16
 """Values after each patch. A copy may run over into them, and they keep patches from sharing cache sets."""
 
 
-def forward(x: jax.Array, packed: jax.Array, w: Window, run: int, then: Finish | None = None) -> jax.Array:
+def forward(
+    x: jax.Array, packed: jax.Array, w: Window, run: int, halves: bool, then: Finish | None = None
+) -> jax.Array:
     """The convolution with a packed kernel. Each tap reads `run` consecutive values."""
     split = Split(even(w.pixels, _PIXELS, product.ROWS), run, even(w.features, _FEATURES, packed.shape[-1]))
     arrays, steps = finish.operands(then)
@@ -26,6 +31,7 @@ def forward(x: jax.Array, packed: jax.Array, w: Window, run: int, then: Finish |
         w=w,
         split=split,
         steps=steps,
+        halves=halves,
     )[0]
 
 
@@ -44,6 +50,7 @@ def _forward(
     w: Window,
     split: Split,
     steps: Steps,
+    halves: bool,
 ) -> None:
     block, band = task.digits(w.features.parts(split.features))
     (first, count), (feature, wide) = (
@@ -55,36 +62,36 @@ def _forward(
         w.features.at_most(product.panel(code.lanes)),
         first * w.features + feature,
     )
-    for tap, taps in code.blocks(w.taps, _together(run)):
+    deep = run.parts(1 + halves)
+    for tap, taps in code.blocks(w.taps, _together(deep)):
         left, row = code.variable(x + first * run), code.variable(run)
-        with code.when(_needs_patches(w, run)):
-            left.value, row.value = patches, taps * run + _SPARE
-            _gather(code, w, x, first, count, tap, taps, run, patches, row.value)
-        right = packed + (feature * w.taps * run + tap * run * width)
+        with contextlib.nullcontext() if halves else code.when(_needs_patches(w, run)):
+            left.value, row.value = patches, taps * deep + _SPARE
+            _gather(code, w, x, first, count, tap, taps, run, patches, row.value, halves)
+        right = packed + (feature * w.taps * deep + tap * deep * width)
         product.multiply(
             code,
-            *(count, wide, taps * run),
+            *(count, wide, taps * deep),
             *(left.value, row.value, 1),
-            *(right, w.taps * run * width, width),
+            *(right, w.taps * deep * width, width),
             *(out + at, w.features, tap),
             *(x + (first + count) * run, count * run),
             *(out + (at + count * w.features), count * w.features),
+            halves=halves,
         )
     with code.when(steps.any > 0):
         ends = (out + at, shortcut + at, gain + feature, bias + feature)
         finish.apply(code, *ends, count, wide, w.features, steps.add, steps.relu)
 
 
-def input_gradient(grad: jax.Array, transposed: jax.Array, w: Window) -> jax.Array:
+def input_gradient(grad: jax.Array, transposed: jax.Array, w: Window, halves: bool) -> jax.Array:
     """From the output's gradient and the kernel as `product.pack` transposes it."""
     images = even(w.images, _PIXELS // (w.rows * w.columns))
     bands = parts(2 * machine.threads(), parts(w.images, images))
     split = Split(images, even(w.channels, min(w.channels // bands, _FEATURES), transposed.shape[-1]), 0)
     tasks = parts(w.images, images) * parts(w.channels, split.channels)
-    scratch = _PIXELS * split.channels
-    return _input_gradient(grad, transposed, out=[w.inputs], tasks=tasks, scratch=scratch, w=w, split=split)[
-        0
-    ]
+    sizes = {"tasks": tasks, "scratch": _PIXELS * (split.channels + w.features // 2 * halves)}
+    return _input_gradient(grad, transposed, out=[w.inputs], w=w, split=split, halves=halves, **sizes)[0]
 
 
 @Kernel
@@ -98,6 +105,7 @@ def _input_gradient(
     *,
     w: Window,
     split: Split,
+    halves: bool,
 ) -> None:
     """Windows overlap, so a task owns some channels of whole images, and adds each tap's share to them."""
     block, band = task.digits(w.channels.parts(split.channels))
@@ -110,16 +118,22 @@ def _input_gradient(
             out[pixel * w.channels + channel + j] = 0.0
     area, width = w.rows * w.columns, w.channels.at_most(product.panel(code.lanes))
     for first, count in code.blocks((start + images) * area, _PIXELS, start * area):
+        left, deep = grad + first * w.features, w.features // (1 + halves)
+        if halves:
+            left = shares + _PIXELS * split.channels
+            for k in code.across(count * w.features):
+                pairs.store(left, k, grad[first * w.features + k], halves)
         for tap in code.range(w.taps):
-            right = packed + (channel * w.taps + tap * width) * w.features
+            right = packed + (channel * w.taps + tap * width) * deep
             product.multiply(
                 code,
-                *(count, wide, w.features),
-                *(grad + first * w.features, w.features, 1),
-                *(right, w.taps * w.features * width, width),
+                *(count, wide, deep),
+                *(left, deep, 1),
+                *(right, w.taps * deep * width, width),
                 *(shares, wide, 0),
                 *(grad + (first + count) * w.features, count * w.features),
-                *(right + width * w.features, width * w.features),
+                *(right + width * deep, width * deep),
+                halves=halves,
             )
             i, j = tap.digits(w.taps_x)
             for number, *place in code.places(first, count, w.rows, w.columns):
@@ -129,7 +143,7 @@ def _input_gradient(
                         target[k] += shares[number * wide + k]
 
 
-def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int) -> jax.Array:
+def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int, halves: bool) -> jax.Array:
     """The gradient of a kernel, as (taps, run, features)."""
     channels, features = (
         even(run, _DEPTH, machine.lanes()) if run > _DEPTH else run,
@@ -142,10 +156,11 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int) -> jax.A
         *(x, grad),
         out=[(blocks, w.taps, run, w.features)],
         tasks=blocks * bands,
-        scratch=_SUMMED * (features + _DEPTH + _SPARE),
+        scratch=_SUMMED * (features + (1 + halves) * (_DEPTH + _SPARE)),
         w=w,
         split=split,
         run=run,
+        halves=halves,
     )
     return sums.total(totals)
 
@@ -162,6 +177,7 @@ def _kernel_gradient(
     w: Window,
     split: Split,
     run: Int,
+    halves: bool,
 ) -> None:
     """Each block of pixels has its own sum, so that the result does not depend on which thread was first."""
     block, strip, band = task.digits(run.parts(split.channels), w.features.parts(split.features))
@@ -171,24 +187,34 @@ def _kernel_gradient(
         band.block(split.features, w.features),
     )
     patches, width = panels + split.features * _SUMMED, wide.at_most(product.panel(code.lanes))
-    for first, count in code.blocks(start + total, _SUMMED, start):
-        for pixel in code.range(count):
+    for first, count in code.blocks(start + total, _SUMMED * (1 + halves), start):
+        for pixel, rows in code.blocks(count, 1 + halves):
             for column, columns in code.blocks(wide, width):
-                for j in code.across(columns):
-                    value = grad[(first + pixel) * w.features + feature + column + j]
-                    panels[column * _SUMMED + pixel * width + j] = value
+                source = grad + ((first + pixel) * w.features + feature + column)
+                target = panels + (column * _SUMMED + pixel // (1 + halves) * width)
+                if halves:
+                    pairs.pair_rows(code, source, w.features, rows, columns, target, 0)
+                else:
+                    for j in code.across(columns):
+                        target[j] = source[j]
         for tap, taps in code.blocks(w.taps, _together(run)):
             row = taps * deep + _SPARE
-            _gather(code, w, x + channel, first, count, tap, taps, deep, patches, row)
+            source, source_row = code.variable(x + (first * run + channel)), code.variable(run)
+            with code.when(_needs_patches(w, run)) if halves else contextlib.nullcontext():
+                source.value, source_row.value = patches, row
+                _gather(code, w, x + channel, first, count, tap, taps, deep, patches, row, False)
+            if halves:
+                pairs.pair_rows(code, source.value, source_row.value, count, taps * deep, patches, row)
             product.multiply(
                 code,
-                *(taps * deep, wide, count),
+                *(taps * deep, wide, count.parts(1 + halves)),
                 *(patches, 1, row),
                 *(panels, _SUMMED * width, width),
                 *(out + (((block * w.taps + tap) * run + channel) * w.features + feature), w.features),
                 first - start,
                 *(x + (first + count) * run, count * run),
                 *(grad + (first + count) * w.features, count * w.features),
+                halves=halves,
             )
 
 
@@ -222,6 +248,7 @@ def _gather(
     run: Int,
     out: Pointer,
     row: Int,
+    halves: bool,
 ) -> None:
     """Copies some taps of the patches of `count` pixels, `run` values of each, into rows."""
     whole = run - run % code.lanes
@@ -229,11 +256,11 @@ def _gather(
         i, j = (tap + number).digits(w.taps_x)
         for pixel, *place in code.places(first, count, w.rows, w.columns):
             source, inside = w.tap(x, place, i, j)
-            target = out + (pixel * row + number * run)
+            target = out + (pixel * row + number * run.parts(1 + halves))
             copied = inside.choose(whole, code.integer(0))
             for k in code.across(copied):
-                target[k] = source[k]
+                pairs.store(target, k, source[k], halves)
             for k in code.range(run, code.lanes, copied):
-                target[k] = 0.0
+                pairs.store(target, k, code.floats(0), halves)
             with code.when(inside & (run > whole)):
-                target[whole] = (source + whole).first(run - whole)
+                pairs.store(target, whole, (source + whole).first(run - whole), halves)

@@ -83,15 +83,18 @@ class Kernel:
 
 
 def routine(function: Callable[..., None]) -> Callable[..., None]:
-    """Makes a function of `code`, `Int`s and `Pointer`s a call in the kernel, so that it is written only once."""
-    signature = inspect.signature(function)
-    kinds = [parameter.annotation for parameter in signature.parameters.values()][1:]
+    """Makes a function of `code`, `Int`s and `Pointer`s a call in the kernel, so that it is written only once.
+
+    Its keywords are Python's values, and it is written once for each choice of them.
+    """
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    kinds = [parameter.annotation for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY]
 
     @functools.wraps(function)
-    def call(code: Code, *arguments: Any, **named: Any) -> None:
-        given = list(signature.bind(code, *arguments, **named).arguments.values())[1:]
-        values = [code.integer(value) if isinstance(value, int) else value for value in given]
-        Pointer(code, code.define(function.__name__, kinds, function))(*values)
+    def call(code: Code, *arguments: Any, **choices: Any) -> None:
+        values = [code.integer(value) if isinstance(value, int) else value for value in arguments]
+        name = "_".join([function.__name__, *map(str, choices.values())])
+        Pointer(code, code.define(name, kinds, functools.partial(function, **choices)))(*values)
 
     return call
 

@@ -31,9 +31,25 @@ def instructions() -> str | None:
 
     if binding.llvm_version_info < (20,):  # Installing numba can bring back an older llvmlite.
         return None
-    has = binding.get_host_cpu_features()
-    fitting = (name for name, needs in _NEEDS.items() if all(has.get(need) for need in needs))
+    fitting = (name for name, needs in _NEEDS.items() if all(map(_has, needs)))
     return next((name for name in fitting if _LANES[name] <= _LANES[asked]), None)
+
+
+def _has(feature: str) -> bool:
+    from llvmlite import binding
+
+    return bool(binding.get_host_cpu_features().get(feature))
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether the kernels can multiply in bfloat16."""
+    return instructions() == "avx512" and _has("avx512bf16")
+
+
+def gains_from_bfloat16() -> bool:
+    """On AMD's processors, which alone have SSE4a, that doubles the rate. Intel's have not been measured."""
+    return has_bfloat16() and _has("sse4a")
 
 
 def lanes() -> int:
@@ -53,10 +69,9 @@ def load(name: str, write: Callable[[], str]) -> int:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = ",".join(f"+{need}" for need in _NEEDS[instructions() or ""])
-    if (
-        lanes() == 16 and "evex512" in binding.get_host_cpu_features()
-    ):  # Before LLVM 22, it allows full vectors.
-        features += ",+evex512"
+    features += ",+avx512bf16" * has_bfloat16()
+    # Before LLVM 22, full vectors are a feature of their own.
+    features += ",+evex512" * (lanes() == 16 and "evex512" in binding.get_host_cpu_features())
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine("x86-64-v3", features, opt=2, jit=True)
 

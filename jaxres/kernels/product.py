@@ -2,6 +2,7 @@
 
 import jax
 
+from jaxres.kernels import halves as pairs
 from jaxres.kernels import machine
 from jaxres.kernels.code import Code, Int, Pointer, Truth, Variable, Vector
 from jaxres.kernels.kernel import Kernel, parts, routine
@@ -37,11 +38,14 @@ def multiply(
     soon_count: Int,
     later: Pointer,
     later_count: Int,
+    *,
+    halves: bool,
 ) -> None:
     """Sets `out` to the product of `a` and `b`, or with `add` adds to it. `columns` are whole vectors.
 
     Each matrix has the distance between its rows or panels of columns, and that of a step in depth.
     So many values at `soon` and at `later`, which the caller needs next, are fetched from memory meanwhile.
+    With `halves`, each step in depth holds a pair of bfloat16 values.
     """
     width = panel(code.lanes)
     steps = columns.parts(width) * rows.parts(6) * depth
@@ -59,7 +63,7 @@ def multiply(
                         own = [(rows - row - 1).at_most(i) for i in range(high)]
                         left = [a + ((row + i) * a_row + k * a_step) for i in own]
                         fetched = ahead if vectors > 1 else []  # The narrowest tile is short of loads.
-                        sums = _tile(code, deep, left, a_step, right, b_step, vectors, fetched)
+                        sums = _tile(code, deep, left, a_step, right, b_step, vectors, fetched, halves)
                         _store(code, sums, [out + ((row + i) * out_row + column) for i in own], add + k > 0)
 
 
@@ -72,15 +76,17 @@ def _tile(
     right_step: Int,
     vectors: int,
     ahead: list[tuple[Variable[Pointer], Int]],
+    halves: bool,
 ) -> list[list[Variable[Vector]]]:
     """The product of some rows and some vectors of columns. Unpinned, LLVM would reorder it and spill the sums."""
     sums = [[code.variable(code.floats(0)) for _ in range(vectors)] for _ in left]
+    times_plus = pairs.times_plus if halves else Vector.times_plus
     for step in code.range(depth):
         line = [right[step * right_step + j * code.lanes] for j in range(vectors)]
         for row, totals in zip(left, sums, strict=True):
             factor = row.spread(step * left_step)
             for value, total in zip(line, totals, strict=True):
-                total.value = value.times_plus(factor, total.value).pinned()
+                total.value = times_plus(value, factor, total.value).pinned()
         for pointer, pace in ahead:
             pointer.value.prefetch()
             pointer.value = pointer.value.step("i8", pace)
@@ -101,21 +107,35 @@ def _store(code: Code, sums: list[list[Variable[Vector]]], rows: list[Pointer], 
         cell[0] = total.value
 
 
-def pack(kernel: jax.Array, transposed: bool = False) -> jax.Array:
+def pack(kernel: jax.Array, transposed: bool = False, halves: bool = False) -> jax.Array:
     """An HWIO kernel as (panels, taps, depth, columns of a panel). `transposed` swaps its inputs and outputs."""
     taps, (depth, columns) = kernel.shape[0] * kernel.shape[1], kernel.shape[2:][:: -1 if transposed else 1]
     width = min(panel(machine.lanes()), columns)
-    shape = (parts(columns, width), taps, depth, width)
+    shape = (parts(columns, width), taps, depth // (1 + halves), width)
     run = _pack_transposed if transposed else _pack
-    return run(kernel, out=[shape], tasks=shape[0] * taps, taps=taps, depth=depth, columns=columns)[0]
+    sizes = {"taps": taps, "depth": depth, "columns": columns}
+    return run(kernel, out=[shape], tasks=shape[0] * taps, halves=halves, **sizes)[0]
 
 
 @Kernel
 def _pack(
-    code: Code, task: Int, _: Pointer, kernel: Pointer, out: Pointer, *, taps: Int, depth: Int, columns: Int
+    code: Code,
+    task: Int,
+    _: Pointer,
+    kernel: Pointer,
+    out: Pointer,
+    *,
+    taps: Int,
+    depth: Int,
+    columns: Int,
+    halves: bool,
 ) -> None:
     width, (number, tap) = columns.at_most(panel(code.lanes)), task.digits(taps)
     first, count = number.block(width, columns)
+    if halves:
+        source, target = kernel + (tap * depth * columns + first), out + task * depth // 2 * width
+        pairs.pair_rows(code, source, columns, depth, count, target, width)
+        return
     for k in code.range(depth):
         for j in code.across(count):
             out[(task * depth + k) * width + j] = kernel[(tap * depth + k) * columns + first + j]
@@ -123,15 +143,25 @@ def _pack(
 
 @Kernel
 def _pack_transposed(
-    code: Code, task: Int, _: Pointer, kernel: Pointer, out: Pointer, *, taps: Int, depth: Int, columns: Int
+    code: Code,
+    task: Int,
+    _: Pointer,
+    kernel: Pointer,
+    out: Pointer,
+    *,
+    taps: Int,
+    depth: Int,
+    columns: Int,
+    halves: bool,
 ) -> None:
     width, (number, tap) = columns.at_most(panel(code.lanes)), task.digits(taps)
     first, count = number.block(width, columns)
     for j in code.across(count):
         for k in code.across(depth):
             square = [kernel[(tap * columns + first + j + i) * depth + k] for i in range(code.lanes)]
-            for i, line in enumerate(_transposed(square)):
-                out[(task * depth + k + i) * width + j] = line
+            lines = _transposed(square)
+            for i, line in enumerate(map(pairs.paired, lines[::2], lines[1::2]) if halves else lines):
+                out[((task * depth + k) // (1 + halves) + i) * width + j] = line
 
 
 def _transposed(square: list[Vector]) -> list[Vector]:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxres.kernels import finish, machine, product, sums
+from jaxres.kernels import halves as pairs
 from jaxres.kernels.code import Code, Int, Pointer, Vector
 from jaxres.kernels.finish import Finish, Steps
 from jaxres.kernels.kernel import Kernel, even, parts, routine
@@ -44,12 +45,18 @@ def tiles(w: Window) -> int:
 
 
 def forward(
-    x: jax.Array, packed: jax.Array, w: Window, then: Finish | None = None, turn: bool = False
+    x: jax.Array,
+    packed: jax.Array,
+    w: Window,
+    then: Finish | None = None,
+    turn: bool = False,
+    halves: bool = False,
 ) -> jax.Array:
     """The convolution with a packed kernel; with `turn`, with that kernel turned by 180 degrees."""
     panels, _, depth, width = packed.shape
-    plane = panels * depth * width + _SPARE
-    (kernel,) = _kernel(packed, out=[(36, plane)], tasks=panels, size=depth * width, plane=plane, turn=turn)
+    plane = panels * depth * width // (1 + halves) + _SPARE
+    sizes = {"size": depth * width, "width": width, "plane": plane}
+    (kernel,) = _kernel(packed, out=[(36, plane)], tasks=panels, turn=turn, halves=halves, **sizes)
     # A small kernel stays in cache beside half as many tiles. A large one is read again for each block.
     most = _BLOCK.pixels // (2 if 32 * 32 < w.channels * w.features <= 64 * 64 else 1)
     block = even(tiles(w), most, 6 if w.features >= 64 else 8)
@@ -65,17 +72,33 @@ def forward(
         split=split,
         steps=steps,
         plane=plane,
+        halves=halves,
     )[0]
 
 
 @Kernel
 def _kernel(
-    code: Code, task: Int, _: Pointer, packed: Pointer, out: Pointer, *, size: Int, plane: Int, turn: Int
+    code: Code,
+    task: Int,
+    _: Pointer,
+    packed: Pointer,
+    out: Pointer,
+    *,
+    size: Int,
+    width: Int,
+    plane: Int,
+    turn: Int,
+    halves: bool,
 ) -> None:
     taps = [(turn > 0).choose(code.integer(8 - tap), code.integer(tap)) for tap in range(9)]
-    for k in code.across(size):
-        for i, value in enumerate(_both_ways(_G, [packed[(task * 9 + tap) * size + k] for tap in taps])):
-            out[i * plane + task * size + k] = value
+    for row in code.range(size, width * (1 + halves)):
+        for k in code.across(width):
+            lines = [
+                _both_ways(_G, [packed[(task * 9 + tap) * size + row + line * width + k] for tap in taps])
+                for line in range(1 + halves)
+            ]
+            for i, value in enumerate(map(pairs.paired, *lines) if halves else lines[0]):
+                out[i * plane + (task * size + row) // (1 + halves) + k] = value
 
 
 @Kernel
@@ -94,27 +117,32 @@ def _forward(
     split: Split,
     steps: Steps,
     plane: Int,
+    halves: bool,
 ) -> None:
     down, across = w.rows.parts(4), w.columns.parts(4)
     block, band = task.digits(w.features.parts(split.features))
     first, count = block.block(split.pixels, w.images * down * across)
     feature, wide = band.block(split.features, w.features)
-    in_plane, out_plane = count * w.channels + _SPARE, count * wide + _SPARE
+    deep = w.channels // (1 + halves)
+    in_plane, out_plane = count * deep + _SPARE, count * wide + _SPARE
     zeros, unused = scratch, scratch + w.channels
     inputs = unused + wide
     products, width = inputs + 36 * in_plane, w.features.at_most(product.panel(code.lanes))
 
-    _spread_inputs(code, x, *w[1:4], w.top, w.left, down, across, first, count, w.channels, zeros, inputs)
+    _spread_inputs(
+        code, x, *w[1:4], w.top, w.left, down, across, first, count, w.channels, zeros, inputs, halves=halves
+    )
     for i in code.range(36):
-        right = kernel + (i * plane + feature * w.channels)
+        right = kernel + (i * plane + feature * deep)
         product.multiply(
             code,
-            *(count, wide, w.channels),
-            *(inputs + i * in_plane, w.channels, 1),
-            *(right, w.channels * width, width),
+            *(count, wide, deep),
+            *(inputs + i * in_plane, deep, 1),
+            *(right, deep * width, width),
             *(products + i * out_plane, wide, 0),
-            *(right + plane, wide * w.channels),
+            *(right + plane, wide * deep),
             *(inputs + (i + 1) * in_plane, in_plane),
+            halves=halves,
         )
     for number, image, row, column in code.places(first, count, down, across):
         corner = ((image * w.rows + 4 * row) * w.columns + 4 * column) * w.features + feature
@@ -133,7 +161,7 @@ def _forward(
             finish.apply(code, *ends, long, wide, w.features, steps.add, steps.relu)
 
 
-def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window) -> jax.Array:
+def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, halves: bool) -> jax.Array:
     """G'[the sum over the tiles of (B' d B) * (A grad A')]G, as (9, channels, features)."""
     channels = even(w.channels, _GRADIENT_BLOCK.channels, machine.lanes())
     features = even(w.features, _GRADIENT_BLOCK.features, machine.lanes())
@@ -148,6 +176,7 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window) -> jax.Array:
         w=w,
         split=split,
         summed=summed,
+        halves=halves,
     )
     return sums.total(totals)
 
@@ -164,6 +193,7 @@ def _kernel_gradient(
     w: Window,
     split: Split,
     summed: Int,
+    halves: bool,
 ) -> None:
     down, across = w.rows.parts(4), w.columns.parts(4)
     block, strip, band = task.digits(w.channels.parts(split.channels), w.features.parts(split.features))
@@ -178,18 +208,37 @@ def _kernel_gradient(
         inputs = products + 36 * plane
         grads = inputs + 36 * in_plane
         _spread_inputs(
-            code, x + channel, *w[1:4], w.top, w.left, down, across, first, count, deep, zeros, inputs
+            code,
+            x + channel,
+            *w[1:4],
+            w.top,
+            w.left,
+            down,
+            across,
+            first,
+            count,
+            deep,
+            zeros,
+            inputs,
+            halves=False,
         )
-        _spread_grads(code, grad + feature, *w[4:7], 0, 0, down, across, first, count, wide, zeros, grads)
+        _spread_grads(
+            code, grad + feature, *w[4:7], 0, 0, down, across, first, count, wide, zeros, grads, halves=False
+        )
         for i in code.range(36):
+            for matrix, row in (
+                ((inputs + i * in_plane, deep), (grads + i * out_plane, wide)) if halves else ()
+            ):
+                pairs.pair_rows(code, matrix, row, count, row, matrix, row)
             product.multiply(
                 code,
-                *(deep, wide, count),
+                *(deep, wide, count.parts(1 + halves)),
                 *(inputs + i * in_plane, 1, deep),
                 *(grads + i * out_plane, product.panel(code.lanes), wide),
                 *(products + i * plane, wide, first - start),
                 *(products + (i + 1) * plane, plane),
                 *(grads + (i + 1) * out_plane, out_plane),
+                halves=halves,
             )
     for c in code.range(deep):
         for k in code.across(wide):
@@ -215,6 +264,8 @@ def _spreader(name: str, matrix: np.ndarray) -> Callable[..., None]:
         wide: Int,
         zeros: Pointer,
         out: Pointer,
+        *,
+        halves: bool,
     ) -> None:
         """Transforms `wide` channels of some tiles into 36 matrices of (tiles, channels)."""
         for k in code.across(wide):
@@ -230,7 +281,9 @@ def _spreader(name: str, matrix: np.ndarray) -> Callable[..., None]:
             ]
             for k in code.across(wide):
                 for i, value in enumerate(_both_ways(matrix, [source[k] for source in sources])):
-                    out[i * (count * wide + _SPARE) + number * wide + k] = value
+                    pairs.store(
+                        out + i * (count * wide // (1 + halves) + _SPARE), number * wide + k, value, halves
+                    )
 
     spread.__name__ = name
     return routine(spread)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxres.kernels import conv
 from jaxres.kernels.finish import Finish
+from jaxres.layers import options
 from jaxres.layers.base import Shape, Weight, Weights
 from jaxres.layers.linear import Conv
 from jaxres.layers.norm import BatchNorm
@@ -43,4 +44,4 @@ class FusedConv(Conv):
         bias = bias + gain * weights["bias"].astype(x.dtype) if self.bias else bias
         then = Finish(gain, bias, shortcut[0] if shortcut else None, self.relu)
         kernel, stride, pads, dilation = self._operands(weights, x)
-        return conv.conv(x, kernel, stride, pads, dilation, then)
+        return conv.conv(x, kernel, stride, pads, dilation, then, options.current().halves)

@@ -50,8 +50,8 @@ class Conv(Layer):
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,), how = inputs, options.current()
         kernel, *geometry = self._operands(weights, x)
-        if how.on_kernels(x, halves=True):
-            y = conv.conv(plain.widen(x), plain.widen(kernel), *geometry).astype(x.dtype)
+        if how.on_kernels(x, narrow=True):
+            y = conv.conv(plain.widen(x), plain.widen(kernel), *geometry, halves=how.halves).astype(x.dtype)
         else:
             y = (cpu.conv if how.platform == "cpu" else plain.conv)(x, kernel, *geometry)
         return y + plain.along_channels(weights["bias"], y) if self.bias else y

@@ -19,6 +19,7 @@ class Options:
         platform: use this backend's lowerings, such as "cpu".
         custom_gradients: also use lowerings that support only first-order reverse mode.
         kernels: on a CPU, use `jaxres.kernels` where it runs. The same limit holds.
+        halves: the kernels round the factors of convolutions to bfloat16. Maps stay float32.
         axis: the name of the device axis that the batch is split over.
         sync_norms: take batch statistics over all of `axis`.
         frozen_norms: paths of batch norms that use their running statistics even in training.
@@ -28,6 +29,7 @@ class Options:
     platform: str | None = None
     custom_gradients: bool = False
     kernels: bool = False
+    halves: bool = False
     axis: str | None = None
     sync_norms: bool = False
     frozen_norms: frozenset[str] = frozenset()
@@ -38,11 +40,17 @@ class Options:
         """The axis over which batch statistics are shared, if they are."""
         return self.axis if self.sync_norms else None
 
-    def on_kernels(self, x: Any, halves: bool = False) -> bool:
-        """Whether a layer with this input runs on the kernels. With `halves`, it also takes 16-bit floats."""
-        dtypes = (jnp.float32, jnp.bfloat16, jnp.float16) if halves else (jnp.float32,)
+    def on_kernels(self, x: Any, narrow: bool = False) -> bool:
+        """Whether a layer with this input runs on the kernels. With `narrow`, it also takes 16-bit floats."""
+        dtypes = (jnp.float32, jnp.bfloat16, jnp.float16) if narrow else (jnp.float32,)
         wanted = self.kernels and self.platform == "cpu"
         return bool(wanted and x.dtype in dtypes and x.size and machine.instructions())
+
+    def in_precision(self, precision: str) -> tuple["Options", Any]:
+        """The options and the dtype of the input that make a network compute in a precision."""
+        if precision == "bfloat16" and self.kernels and self.platform == "cpu" and machine.has_bfloat16():
+            return dataclasses.replace(self, halves=True), jnp.float32
+        return self, jnp.dtype(precision)
 
     def momentum(self, stated: float) -> Any:
         """The momentum to use for a batch norm that states its own."""

@@ -13,7 +13,6 @@ import numpy as np
 from jaxres import console
 from jaxres.data.passes import Pass
 from jaxres.errors import JaxresError
-from jaxres.layers import precision as precisions
 from jaxres.model import Model, infer
 from jaxres.training import devices
 from jaxres.training.tasks import Task
@@ -39,7 +38,6 @@ class Evaluation:
         self.batch_size = (
             -(-min(batch_size, data.count or batch_size) // jax.device_count()) * jax.device_count()
         )
-        precision = precisions.resolve(precision)
 
         def score(variables: dict[str, Any], batch: dict[str, jax.Array]) -> Any:
             batch = jax.tree.map(lambda x: x[0], batch)

@@ -11,7 +11,8 @@ import numpy as np
 import optax
 
 from jaxres.errors import JaxresError
-from jaxres.layers import options, precision
+from jaxres.layers import options
+from jaxres.layers import precision as precisions
 from jaxres.model import Model
 from jaxres.surgery import trees
 from jaxres.training import devices, forward, rates
@@ -98,8 +99,13 @@ class Updater:
         }
 
     @functools.cached_property
-    def _precision(self) -> str:
-        return precision.resolve(self.update.precision)
+    def precision(self) -> str:
+        """The precision that the step computes in."""
+        return precisions.resolve(self.update.precision, self._kernels)
+
+    @property
+    def _kernels(self) -> bool:
+        return self.computation.custom_gradients and self.model.graph is not None
 
     def _step(self, frozen: frozenset[str], state: State, batch: Flat, stop: jax.Array) -> tuple[State, Flat]:
         flat = trees.flatten(state.variables)
@@ -131,7 +137,7 @@ class Updater:
         new = state._replace(
             variables=trees.update(state.variables, flat), optimizer=optimizer, average=average
         )
-        if self._precision == "float16":
+        if self.precision == "float16":
             new = _rescale(state, new, jnp.isfinite(norm))
         return new._replace(step=state.step + 1), metrics
 
@@ -166,17 +172,18 @@ class Updater:
         how = options.Options(
             platform=self.platform or jax.default_backend(),
             custom_gradients=self.computation.custom_gradients,
-            kernels=self.computation.custom_gradients and self.model.graph is not None,
+            kernels=self._kernels,
             axis=devices.AXIS,
             sync_norms=self.update.sync_norms and jax.lax.axis_size(devices.AXIS) > 1,
             frozen_norms=frozenset(rates.layer_of(key) for key in frozen if key.startswith("batch_stats/")),
             momentum_cap=number / (number + 5) if self.warm_statistics else None,
         )
+        how, dtype = how.in_precision(self.precision)
         key = jax.random.fold_in(jax.random.key(np.uint32(self.update.seed)), number)
-        scale = state.loss_scale if self._precision == "float16" else 1.0
+        scale = state.loss_scale if self.precision == "float16" else 1.0
         images, prepared = batch["image"], self.task.prepare(state.constants, batch)
         images = self.model.preprocessing.normalize(images) if images.dtype == jnp.uint8 else images
-        images = precision.cast(images, self._precision) if self.model.graph else images
+        images = images.astype(dtype) if self.model.graph else images
 
         def loss(trained: Flat) -> tuple[jax.Array, tuple[Flat, Flat]]:
             variables = trees.update(state.variables, changed | trained)
@@ -187,7 +194,7 @@ class Updater:
                 metrics = self.task.loss(outputs, prepared)
             return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)
 
-        with options.using(how), precision.products(self._precision):
+        with options.using(how), precisions.products(self.precision):
             grads, (updated, metrics) = jax.grad(loss, has_aux=True)(trained)
         flat = trees.flatten(state.variables)
         updated = {k: v.astype(flat[k].dtype) if trees.is_float(v) else v for k, v in updated.items()}

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxres.errors import JaxresError, some
-from jaxres.layers import precision as precisions
 from jaxres.model import Model, infer
 from jaxres.surgery import classes as class_names
 
@@ -35,7 +34,7 @@ class Teacher:
         images = self.model.preprocessing.normalize(
             jax.image.resize(pixels.astype(jnp.float32), shape, "bilinear")
         )
-        outputs = infer(self.model.network, variables, images, None, precisions.resolve(self.precision))
+        outputs = infer(self.model.network, variables, images, None, self.precision)
         return outputs["logits"][:, jnp.array(self.columns)]
 
 

@@ -13,7 +13,6 @@ from jaxres.data.examples import Examples
 from jaxres.data.loader import Batch
 from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, brief, some
-from jaxres.layers import precision
 from jaxres.model import Model
 from jaxres.training import identity, optimizers, rates
 from jaxres.training.evaluation import Evaluation
@@ -104,7 +103,7 @@ def _summary(plan: Plan, options: Options, feed: feeding.Feed) -> str:
     optimizer = f"{recipe.optimizer} at {recipe.lr:g}" if plan.updater.rate else "your optimiser"
     return (
         f"Training on {images}, validating on {plan.evaluation.data.count:,}: {plan.steps:,} steps{epochs} of "
-        f"{plan.batch_size * update.accumulate}{crops}, {optimizer}, {precision.resolve(update.precision)} on "
+        f"{plan.batch_size * update.accumulate}{crops}, {optimizer}, {plan.updater.precision} on "
         f"{jax.device_count()} x {jax.local_devices()[0].device_kind}."
     )
 
