@@ -83,7 +83,7 @@ class Recipe(Settings):
     decay_scale: Multipliers = option({}, "PATH=X", "multiply it by path (default: 1 for kernels, else 0)")
     unfreeze: Multipliers = option({}, "PATH=EPOCH", "keep these frozen only for that many epochs")
     validate_every: Count | None = option(
-        None, "STEPS", "(default: each epoch; in finetune at most 10 times)"
+        None, "STEPS", "(default: each epoch; in finetune 10 times at most, or fewer if it is costly)"
     )
     val_batches: Count | None = option(
         None, "N", "validate on this many batches; the final score is of the whole set"
@@ -95,7 +95,10 @@ class Augmenting(Settings):
     """Random changes to the training images."""
 
     train_size: Size | None = option(
-        None, "PX", "size of training crops (default: --size; in finetune 176 for 224)"
+        None, "PX", "size of training crops (default: --size; in finetune 192 for 224)"
+    )
+    small_first: Fraction | None = option(
+        None, "FRACTION", "share of the steps with crops 2/3 as large (default: 0.6 in finetune on a CPU)"
     )
     min_area: Share | None = option(None, "FRACTION", "least share of an image in a random crop; 1 for none")
     flip: bool = option(True, "", "mirror half of the training images")

@@ -33,6 +33,7 @@ class Plan:
         batches: gives this host's training batches with the numbers in a range. If they end early,
             so does the run.
         epoch: the number of steps in one.
+        checkpoints: the steps that are saved, besides those validated and those of `checkpoint_every`.
         val_batches: how many a validation takes, if not all.
         patience: the number of validations without a better model that ends the run.
     """
@@ -44,6 +45,7 @@ class Plan:
     steps: int
     epoch: float
     validations: frozenset[int]
+    checkpoints: frozenset[int]
     checkpoint_every: int | None
     keep: int
     log_every: int
@@ -168,7 +170,8 @@ class Loop:
     def _validate_and_save(self) -> None:
         plan, step = self.plan, self.progress.step
         validate = step in plan.validations and not self.progress.record(step)
-        if validate or (plan.checkpoint_every and step % plan.checkpoint_every == 0 and step > self._saved):
+        due = step in plan.checkpoints or (plan.checkpoint_every and step % plan.checkpoint_every == 0)
+        if validate or (due and step > self._saved):
             self._read_metrics(leave=0)
             if validate:
                 self._validate()

@@ -1,8 +1,8 @@
 """From a model, data and options to the plan of a run."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -60,6 +60,7 @@ def plan(
     batch_size = recipe.batch_size or 0
     epoch = feed.count / (batch_size * update.accumulate) if feed.count else recipe.max_steps or 1
     steps = recipes.steps(recipe, epoch, scratch)
+    options = recipes.for_length(options, model, steps)
     unfreeze = {pattern: math.ceil(epochs * epoch) for pattern, epochs in recipe.unfreeze.items()}
     first_steps = rates.first_steps(model, update, unfreeze)
     _say_what_never_trains(first_steps, new_head, steps)
@@ -72,14 +73,22 @@ def plan(
         model, task, optimizer, first_steps, multipliers, update, options.computation, True, rate=rate
     )
 
+    def batches(numbers: range) -> Generator[Batch]:
+        grown = round((options.augmenting.small_first or 0) * steps) * update.accumulate
+        if numbers.start < grown:
+            yield from feed.batches(recipes.early(options), range(numbers.start, grown))
+        yield from feed.batches(options, range(max(numbers.start, grown), numbers.stop))
+
+    pauses = recipes.validations(recipe, steps, epoch if feed.count else steps / 10, scratch)
     made = Plan(
         updater=updater,
-        batches=functools.partial(feed.batches, options),
+        batches=batches,
         evaluation=Evaluation(model, task, validation, batch_size),
         batch_size=batch_size,
         steps=steps,
         epoch=epoch,
-        validations=recipes.validations(recipe, steps, epoch if feed.count else steps / 10, scratch),
+        validations=recipes.affordable(recipe, pauses, steps * batch_size, validation.count or 1),
+        checkpoints=pauses,
         checkpoint_every=running.checkpoint_every,
         keep=max(running.keep_checkpoints or 0, 2),
         log_every=options.watching.log_every or min(max(steps // _LOGS, 1), _LONGEST_LOG),

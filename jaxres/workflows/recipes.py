@@ -18,8 +18,10 @@ from jaxres.workflows.options import Options
 _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS, _EPOCHS_FROM_SCRATCH = 5, 160, 50, 90
 _MOST_VALIDATIONS = 10
 _NEW_HEAD_RATE = 5e-3
-_MIN_AREA, _MIN_AREA_OF_SMALL, _MIN_AREA_FROM_SCRATCH = 0.35, 0.7, 0.08
+_MIN_AREA, _MIN_AREA_OF_SMALL, _MIN_AREA_FROM_SCRATCH = 0.35, 0.5, 0.08
 _SMALL = 64
+_SMALL_FIRST, _FEWEST_FOR_SMALL_FIRST = 0.6, 100
+_TRAINED_FOR_EACH_VALIDATED = 4
 _SET_BY_OPTIMIZER = (
     *("lr", "momentum", "nesterov", "schedule", "milestones", "lr_decay", "power"),
     *("warmup", "warmup_epochs", "weight_decay", "decay", "decay_scale"),
@@ -38,6 +40,23 @@ def for_images(settled: Options, given: Options, short_side: float, scratch: boo
     if scratch or short_side > _SMALL or given.augmenting.min_area or given.augmenting.pad:
         return settled
     augmenting = settled.augmenting.model_copy(update={"min_area": _MIN_AREA_OF_SMALL})
+    return dataclasses.replace(settled, augmenting=augmenting)
+
+
+def for_length(settled: Options, model: Model, steps: int) -> Options:
+    """Where jaxres chose the crops' size, it starts with smaller ones, if that pays for compiling a second step."""
+    augmenting = settled.augmenting
+    if augmenting.small_first is not None:
+        return settled
+    pays = steps >= _FEWEST_FOR_SMALL_FIRST and jax.default_backend() == "cpu"
+    share = _SMALL_FIRST * (pays and augmenting.train_size != model.preprocessing.size)
+    return dataclasses.replace(settled, augmenting=augmenting.model_copy(update={"small_first": share}))
+
+
+def early(settled: Options) -> Options:
+    """The options of the steps that `small_first` counts."""
+    height, width = (max(round(side * 2 / 3), 1) for side in settled.augmenting.train_size or ())
+    augmenting = settled.augmenting.model_copy(update={"train_size": (height, width)})
     return dataclasses.replace(settled, augmenting=augmenting)
 
 
@@ -63,6 +82,13 @@ def validations(recipe: Recipe, steps: int, epoch: float, scratch: bool) -> froz
     thinned = 0 if scratch or recipe.patience else round(steps / epoch) / _MOST_VALIDATIONS
     span = epoch * math.ceil(max(thinned, 10 / epoch))
     return frozenset({*(math.ceil(span * i) for i in range(1, round(steps / span))), steps})
+
+
+def affordable(recipe: Recipe, planned: frozenset[int], trained: int, validated: int) -> frozenset[int]:
+    """In a run of the default length, only the last validations if all would take much of its time."""
+    if recipe.epochs or recipe.max_steps or recipe.validate_every or recipe.patience:
+        return planned
+    return frozenset(sorted(planned)[-max(trained // (_TRAINED_FOR_EACH_VALIDATED * validated), 2) :])
 
 
 def _recipe(options: Options, model: Model, scratch: bool) -> Recipe:
@@ -142,16 +168,23 @@ def _augmenting(options: Options, model: Model, scratch: bool) -> Augmenting:
         size = model.preprocessing.size
     else:
         size = _smaller_size(model)
-    return given.model_copy(update={"train_size": size, "min_area": min_area, "pad": pad})
+    if given.small_first and (min_area == 1 or not _takes_any_size(model)):
+        raise JaxresError("--small-first needs random crops and a network for any size. Leave it out.")
+    small_first = given.small_first or 0.0 if given.train_size else given.small_first
+    settled = {"train_size": size, "small_first": small_first, "min_area": min_area, "pad": pad}
+    return given.model_copy(update=settled)
+
+
+def _takes_any_size(model: Model) -> bool:
+    return bool(model.graph and not any(isinstance(node.layer, layers.Flatten) for node in model.graph.nodes))
 
 
 def _smaller_size(model: Model) -> tuple[int, int]:
     """Random crops show objects larger than the centre crop does, so smaller ones match it, and are faster."""
-    size, graph = model.preprocessing.size, model.graph
-    any_size = graph and not any(isinstance(node.layer, layers.Flatten) for node in graph.nodes)
-    if not any_size or min(size) < 200 or model.preprocessing.mean_image is not None:
+    size = model.preprocessing.size
+    if not _takes_any_size(model) or min(size) < 200 or model.preprocessing.mean_image is not None:
         return size
-    height, width = (16 * round(side * 176 / 224 / 16) for side in size)
+    height, width = (16 * round(side * 192 / 224 / 16) for side in size)
     return height, width
 
 

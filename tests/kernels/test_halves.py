@@ -54,7 +54,9 @@ def test_a_direct_convolution_rounds_its_factors_and_nothing_else(shape):
 
 @pytest.mark.parametrize("shape", [(3, (17, 19), 16, 16), (7, (7, 7), 272, 288), (3, (14, 15), 80, 112)])
 def test_winograds_method_keeps_its_value_in_float32_and_its_gradients_within_two_percent(shape):
-    value, *gradients = (np.std(found - expected) / np.std(expected) for found, expected in both(*shape, 3, 1))
+    value, *gradients = (
+        np.std(found - expected) / np.std(expected) for found, expected in both(*shape, 3, 1)
+    )
     assert value < 2**-8
     assert max(gradients) < 0.02
 
