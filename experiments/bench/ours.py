@@ -15,6 +15,7 @@ import optax
 from worker import serve
 
 import jaxres
+from jaxres.training import memory
 
 
 def facts(**more: Any) -> dict[str, Any]:
@@ -86,4 +87,6 @@ def _images(model: jaxres.Model, count: int) -> np.ndarray:
 
 
 if __name__ == "__main__":
+    memory.share_one_heap()  # As finetune and evaluate do.
+    memory.keep_freed()
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -3,9 +3,7 @@
 Everything that enters or leaves a mapped function has a leading axis over this host's devices.
 """
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +15,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxres.surgery import trees
 
 AXIS = "batch"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def mapped(function: Callable[..., Any], donate_first: bool = False) -> Any:
@@ -91,14 +88,3 @@ def limit_gpu_memory(fraction: float) -> None:
     """Sets the share of each GPU's memory that JAX takes. JAX reads it once, before its first computation."""
     os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
     os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
-
-
-def keep_freed_memory() -> None:
-    """Tells glibc to keep freed memory, for the whole process.
-
-    XLA's CPU backend frees its scratch memory after every step, and would pay for its pages again.
-    """
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)

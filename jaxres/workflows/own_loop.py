@@ -10,7 +10,7 @@ import optax
 from jaxres import settings
 from jaxres.errors import JaxresError
 from jaxres.model import Model
-from jaxres.training import devices, rates
+from jaxres.training import devices, memory, rates
 from jaxres.training.config import Computation, Update
 from jaxres.training.step import State, Updater, check_optimizer
 from jaxres.training.tasks import Classification
@@ -89,6 +89,6 @@ def make_step(model: Model, optimizer: optax.GradientTransformation, **options: 
     check_optimizer(optimizer)
     model, update = models.checked(model), Update.of(options)
     first_steps, multipliers = rates.first_steps(model, update, {}), rates.multipliers(model, update, {})
-    devices.keep_freed_memory()
+    memory.keep_freed()
     task = Classification(own_loss=update.loss)
     return Step(Updater(model, task, optimizer, first_steps, multipliers, update, Computation.of(options)))

@@ -1,0 +1,41 @@
+"""Making glibc keep XLA's working memory from one step to the next. Each setting lasts for the whole process.
+
+XLA's CPU backend allocates that memory for every call and frees it after, and new pages cost a fifth of a step.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_MOST_CORES = 8
+_HOLES, _HOLE = 16, 48 << 20
+
+
+def share_one_heap() -> None:
+    """Lets XLA's threads use the main heap, which alone can keep a block of over 64 MB.
+
+    It works only before JAX's first computation. With many cores, threads would wait for that heap's lock.
+    """
+    if platform.libc_ver()[0] == "glibc" and len(os.sched_getaffinity(0)) <= _MOST_CORES:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+@functools.cache
+def keep_freed() -> None:
+    """Stops glibc from giving freed memory back.
+
+    A small block that came to lie behind the working memory would force the next step to take as much again.
+    So holes are left for small blocks. They cost no memory until they are used.
+    """
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.malloc.restype, libc.realloc.restype = ctypes.c_void_p, ctypes.c_void_p
+    for block in [libc.malloc(ctypes.c_size_t(_HOLE)) for _ in range(_HOLES + 1)][::-1]:
+        libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(1))  # What stays keeps the holes apart.
