@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxres.workflows.models import create, from_module, load, save
     from jaxres.workflows.own_loop import make_step
     from jaxres.workflows.predicting import predict
+    from jaxres.workflows.pruning import prune
     from jaxres.workflows.reading import read_tensors
     from jaxres.workflows.reports import report
     from jaxres.workflows.scoring import evaluate
@@ -37,6 +38,7 @@ _HOMES = {
     "workflows.models": ("create", "from_module", "load", "save"),
     "workflows.own_loop": ("make_step",),
     "workflows.predicting": ("predict",),
+    "workflows.pruning": ("prune",),
     "workflows.reading": ("read_tensors",),
     "workflows.reports": ("report",),
     "workflows.scoring": ("evaluate",),
@@ -65,6 +67,7 @@ __all__ = [
     "load",
     "make_step",
     "predict",
+    "prune",
     "read_image",
     "read_tensors",
     "rename",

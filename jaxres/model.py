@@ -96,12 +96,11 @@ class Model:
         return weights.count_macs(self.graph, self.preprocessing.size) if self.graph else None
 
     @functools.cached_property
-    def num_classes(self) -> int:
-        """The number of logits; 0 for a backbone."""
+    def _logits_shape(self) -> tuple[int, ...]:
         size = self.preprocessing.size
         if self.graph:
             logits = self.graph.outputs.get("logits")
-            return self.graph.shapes(size)[logits][-1] if logits else 0
+            return self.graph.shapes(size)[logits] if logits else (0,)
         batch = jax.ShapeDtypeStruct((1, *size, self.preprocessing.bands), jnp.float32)
         try:
             outputs = jax.eval_shape(lambda v, x: infer(self.network, v, x), self.variables, batch)
@@ -110,7 +109,17 @@ class Model:
                 f"{type(self.network).__name__} does not run with these variables on images of shape "
                 f"{batch.shape[1:]}: {error} If it needs another size, pass size=."
             ) from error
-        return outputs["logits"].shape[-1] if "logits" in outputs else 0
+        return tuple(outputs["logits"].shape[1:]) if "logits" in outputs else (0,)
+
+    @property
+    def segments(self) -> bool:
+        """Whether it gives logits for each pixel."""
+        return len(self._logits_shape) == 3
+
+    @property
+    def num_classes(self) -> int:
+        """The number of logits; 0 for a backbone."""
+        return int(self._logits_shape[-1])
 
     def __repr__(self) -> str:
         network = f"{len(self.graph.nodes)} layers" if self.graph else type(self.network).__name__

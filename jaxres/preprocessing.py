@@ -88,6 +88,11 @@ class Preprocessing:
         """The number of input channels."""
         return len(self.mean)
 
+    @property
+    def mean_colour(self) -> list[int]:
+        """The pixel that normalises to about zero, in the file's channel order."""
+        return [min(max(round(value), 0), 255) for value in self.mean[:: -1 if self.channels == "bgr" else 1]]
+
     def for_bands(self, bands: int) -> "Preprocessing":
         """The nearest preprocessing for another channel count. A new band gets the others' average."""
         if bands == self.bands:

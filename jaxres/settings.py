@@ -158,7 +158,34 @@ class Predicting(Settings):
     csv: PathText | None = option(None, "FILE", "write the predictions as CSV")
     features: PathText | None = option(None, "FILE", "write a row of features for each image, as .npy")
     layer: str | None = option(None, "PATH", "take the features here (default: what the head reads)")
+    out: PathText | None = option(
+        None, "DIR", "where a segmentation network's masks go (default: predictions)"
+    )
     overwrite: bool = option(False, "", "replace those files")
+
+
+class Pruning(Settings):
+    """What is cut, and how it is mended."""
+
+    keep: Annotated[float, Field(gt=0, le=1)] | None = option(
+        None, "FRACTION", "share of every layer's channels to keep"
+    )
+    macs: Annotated[float, Field(gt=0, le=1)] | None = option(
+        None, "FRACTION", "share of the MACs to keep, taken where they matter least"
+    )
+    params: Annotated[float, Field(gt=0, le=1)] | None = option(
+        None, "FRACTION", "the same for the parameters"
+    )
+    leave: Patterns = option((), "PATH", "layers that keep all their outputs, as do those tied to them")
+    multiple: Count | None = option(None, "N", "round widths to this (default: 16, and less below 64)")
+    criterion: Annotated[Literal["l1", "fisher"], LowerCase] | None = option(
+        None, "l1|fisher", "the filters' size, or their effect on the data (default: fisher with --data)"
+    )
+    soft: bool = option(False, "", "zero the channels and keep the shapes")
+    refit: bool = option(True, "", "with --data, refit the next layers by least squares")
+    rounds: Annotated[int, Field(gt=0, le=100)] = option(
+        1, "N", "cut in this many steps, each with --epochs of retraining"
+    )
 
 
 class Inference(Settings):

@@ -2,5 +2,6 @@
 
 from jaxres.architectures.inception_resnet import InceptionResNetV2
 from jaxres.architectures.resnet import BasicBlock, Bottleneck, ResNet, Style
+from jaxres.architectures.segmentation import ICNet, PSPNet
 
-__all__ = ["BasicBlock", "Bottleneck", "InceptionResNetV2", "ResNet", "Style"]
+__all__ = ["BasicBlock", "Bottleneck", "ICNet", "InceptionResNetV2", "PSPNet", "ResNet", "Style"]

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import pydantic
 
 from jaxres import settings
 from jaxres.architectures.inception_resnet import InceptionResNetV2
 from jaxres.architectures.resnet import ResNet, Style
+from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.errors import JaxresError, suggestion
 
 _DEPTHS = {
@@ -27,7 +29,7 @@ _CIFAR_DEPTHS = (20, 32, 44, 56, 110)
 _CIFAR_STEM = {"stem": (16,), "stem_kernel": 3, "stem_stride": 1, "stem_pool": None}
 _EXAMPLES = (
     "resnet18 resnet34 resnet50 resnet101 resnet152 resnet50d resnetv2_50 wide_resnet50_2 resnext50_32x4d "
-    "seresnet50 resnet20 resnet56 resnet110 wrn16_8 inception_resnet_v2"
+    "seresnet50 resnet20 resnet56 resnet110 wrn16_8 inception_resnet_v2 pspnet icnet icnet_resnet18"
 )
 
 
@@ -57,8 +59,10 @@ def build(name: str, num_classes: int, **options: Any) -> tuple[nn.Module, int]:
         name: such as "resnet50", "resnext50_32x4d", "wrn16_8" or "inception_resnet_v2".
         num_classes: the head's width; 0 for none.
         **options: `depths`, `widths`, `inner` and `bottleneck`, or any field of `ResNet` or `Style`;
-            for "inception_resnet_v2", any field of `InceptionResNetV2`.
+            for "inception_resnet_v2", any field of `InceptionResNetV2`; for "pspnet" and "icnet", also theirs.
     """
+    if match := re.fullmatch(r"(pspnet|icnet)(?:(\d+)|[-_](.+))?", name.casefold()):
+        return _segmenter(match[1], match[3] or f"resnet{match[2] or 50}", num_classes, options), 513
     if re.sub("[-_]", "", name.casefold()) == "inceptionresnetv2":
         _refuse_unknown(options, name, InceptionResNetV2)
         return _checked(InceptionResNetV2, options | {"num_classes": num_classes}), 299
@@ -70,6 +74,19 @@ def build(name: str, num_classes: int, **options: Any) -> tuple[nn.Module, int]:
     _refuse_unknown(fields, name, _Sizes, Style, ResNet)
     own = {"stages": settings.check(_Sizes, sizes).stages(), "style": settings.check(Style, style), **own}
     return _checked(ResNet, own), size
+
+
+def _segmenter(family: str, backbone: str, num_classes: int, options: dict[str, Any]) -> nn.Module:
+    """`filter_scale` also narrows the backbone. ResNet-50 halves its maps where the published networks' does."""
+    kind = SEGMENTERS[family]
+    own = {key: value for key, value in options.items() if key in _fields(kind)}
+    rest = {"stride": "end"} if backbone == "resnet50" else {}
+    body, _ = build(backbone, 0, **rest | {key: value for key, value in options.items() if key not in own})
+    scale = settings.check(settings.Positive | None, own.get("filter_scale"), "filter_scale")
+    if scale and isinstance(body, ResNet):
+        narrowed = jax.tree.map(lambda width: max(int(width * scale), 1), (body.stages, body.stem))
+        body = body.clone(stages=narrowed[0], stem=narrowed[1])
+    return _checked(kind, {"backbone": body, "num_classes": num_classes} | own)
 
 
 def knows(name: str) -> bool:

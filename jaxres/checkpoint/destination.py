@@ -9,6 +9,8 @@ from jaxres.model import Model
 
 INCOMING = ".incoming"
 """Holds a whole copy of a new model while it replaces an old one."""
+SURGERY, WIDTHS, PHASES = "surgery.json", "widths.png", "phases"
+"""What pruning and splitting add to a folder: their figures, their plot, and the runs before the last."""
 
 
 def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
@@ -21,7 +23,7 @@ def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise JaxresError(f"{folder} is a file. Choose a folder to write to.")
-    present = [child.name for child in files.children(folder)]
+    present = [child.name for child in files.children(folder) if not _holds_phases(child)]
     run, model = run_folder.RunFolder(folder).exists(), model_folder.holds_model(folder)
     incoming = model_folder.holds_model(folder / INCOMING)
     if (present or incoming) and not overwrite:
@@ -31,6 +33,7 @@ def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
             "which removes only what jaxres wrote."
         )
     ours = (*run_folder.NAMES * run, *(model_folder.MANIFEST, *model_folder.ITEMS) * model)
+    ours += (SURGERY, WIDTHS) * manifest.is_ours(folder / SURGERY)
     if taken := [name for name in present if name in names and name not in ours]:
         raise JaxresError(
             f"{folder} holds {some(taken)}, which jaxres did not write and would have to replace. "
@@ -38,8 +41,15 @@ def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
         )
 
 
+def _holds_phases(path: files.Path) -> bool:
+    return path.name == PHASES and path.is_dir() and all(child.is_dir() for child in files.children(path))
+
+
 def clear(folder: files.Path) -> None:
     """Removes the run or the model that jaxres wrote into a folder."""
+    if manifest.is_ours(folder / SURGERY):
+        for name in (WIDTHS, SURGERY):
+            files.remove(folder / name)
     if run_folder.RunFolder(folder).exists():
         run_folder.RunFolder(folder).remove()
     if model_folder.holds_model(folder):

@@ -37,9 +37,18 @@ def train(**arguments: Any) -> Result:
     return _of_run(jaxres.train(**_complete("train", arguments)))
 
 
+def prune(source: str, **more: Any) -> Result:
+    from jaxres.workflows import pruning
+
+    return _of_surgery(pruning.pruned(source, more)[1])
+
+
 def evaluate(source: str, data: str, **more: Any) -> Result:
     metrics = jaxres.evaluate(source, data, **more)
-    return metrics, tables.scores(metrics)
+    by_class = [(name, "-" if iou is None else f"{iou:6.1%}") for name, iou in metrics.get("iou", {}).items()]
+    return metrics, tables.scores(metrics) + (
+        f"\n\n{tables.as_text([('class', 'IoU'), *by_class])}" * bool(by_class)
+    )
 
 
 def predict(source: str, images: list[str], **more: Any) -> Result:
@@ -48,7 +57,7 @@ def predict(source: str, images: list[str], **more: Any) -> Result:
 
     spool, count, width = tempfile.TemporaryFile("w+"), 0, 0  # noqa: SIM115 - It lives until it is printed.
     weakref.finalize(predictions := (json.loads(line) for line in spool), spool.close)
-    for found in predicting.predictions(source, images, more):
+    for found in predicting.predictions(source, images, more, "predictions"):
         spool.write(json.dumps(found) + "\n")
         count, width = count + 1, max(width, len(found["image"]))
     spool.seek(0)
@@ -118,7 +127,16 @@ def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
+def _of_surgery(facts: dict[str, Any]) -> Result:
+    return (
+        facts,
+        f"{tables.as_text(tables.comparison(facts))}\n\nThe model and its report are in {facts['out']}.",
+    )
+
+
 def _prediction(found: dict[str, Any], width: int) -> str:
+    if "mask" in found:
+        return f"{found['image'].ljust(width)}  {found['mask']}  {found['overlay']}"
     shown = found.get("top") or found.get("labels") or [found]
     return "  ".join(
         [found["image"].ljust(width), *(f"{one['probability']:6.1%}  {one['label']}" for one in shown)]

@@ -44,6 +44,7 @@ def add(
         shown = (
             ("on" if default is True else default) if (default and default != 1) or default is True else None
         )
+        shown = " ".join(map(str, shown)) if isinstance(shown, tuple) else shown
         arguments: dict[str, Any] = {"help": f"{field.description}{f' (default: {shown})' if shown else ''}"}
         if bool in kinds:
             arguments["action"] = argparse.BooleanOptionalAction if default is not False else "store_true"

@@ -13,12 +13,12 @@ from typing import Any
 from jaxres import console
 from jaxres.cli import flags
 from jaxres.errors import HostLostError, JaxresError, suggestion
-from jaxres.settings import Hints, Inference, Layout, Predicting
+from jaxres.settings import Hints, Inference, Layout, Predicting, Pruning
 from jaxres.training import config
 from jaxres.version import __version__
 
 _SOURCE = "a hub id, a checkpoint file or folder, or a run folder"
-_DATA = "class/image folders, a folder with train and val, a list file, a CSV, or tfds:NAME[:SPLIT]"
+_DATA = "class/image folders, images/ and masks/, a folder with train and val, a list file, a CSV, or tfds:NAME[:SPLIT]"
 _PATHS = """
 A PATH looks like stem/conv/kernel, stage3/block0 or head, and selects all below it. * matches within a
 segment, ** across segments, and re: starts a regular expression. `jaxres inspect SOURCE` lists the parts.
@@ -34,12 +34,16 @@ _COMMANDS = {
         "train.txt --val val.txt --model resnet18 --out runs/r18",
     ),
     "evaluate": ("score a model on labelled images", "runs/flowers flowers/val"),
-    "predict": ("name the class of each image", "runs/flowers rose.jpg more-photos/"),
+    "predict": ("name the class of each image, or write its mask", "runs/flowers rose.jpg more-photos/"),
     "inspect": ("show what a checkpoint holds", "timm/resnet50.a1_in1k"),
     "diff": ("show what differs between two checkpoints", "timm/resnet18.a1_in1k runs/flowers"),
     "convert": (
         "save any checkpoint as a jaxres folder, safetensors or ONNX",
         "microsoft/resnet-50 models/resnet50",
+    ),
+    "prune": (
+        "cut channels from any network, and with --data retrain it",
+        "runs/flowers --macs 0.5 --data flowers/ --out runs/small",
     ),
     "report": ("write a run's HTML page again, or that of a run in progress", "runs/flowers"),
 }
@@ -95,7 +99,9 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     summary, example = _COMMANDS[name]
     description = f"{summary[0].upper()}{summary[1:]}.\n\n  jaxres {name} {example}"
     parser = flags.Parser(
-        prog=f"jaxres {name}", description=description, epilog=_PATHS * (name in ("finetune", "train"))
+        prog=f"jaxres {name}",
+        description=description,
+        epilog=_PATHS * (name in ("finetune", "train", "prune")),
     )
     add = parser.add_argument
     if name == "demo":
@@ -116,7 +122,16 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
             flags.add(parser, group, config.PYTHON_ONLY)
     else:
         add("source", metavar="SOURCE", help=_SOURCE)
-    if name == "evaluate":
+    if name == "prune":
+        parser.usage = (
+            "jaxres prune SOURCE --out DIR (--keep FRACTION | --macs FRACTION) [--data DATA] [options]"
+        )
+        add("--out", metavar="DIR", required=True, help="the folder of the new model, or of its run")
+        add("--data", metavar="DATA", help="score, mend and retrain on this; --epochs 0 only mends")
+        flags.add(parser, Pruning)
+        for group in config.GROUPS[1:]:
+            flags.add(parser, group, config.PYTHON_ONLY)
+    elif name == "evaluate":
         add("data", metavar="DATA", help=_DATA)
         flags.add(parser, Layout)
     elif name == "predict":

@@ -49,6 +49,10 @@ class Augmentation:
             pixels = preprocessing.resize(pixels, self.size, self._box(pixels.shape[0], pixels.shape[1], rng))
         pixels = pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
         pixels = self._shifted(pixels, preprocessing, rng) if self.pad else pixels
+        return self.recoloured(pixels, rng)
+
+    def recoloured(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The changes that come after the crop."""
         changes = (
             (colour.randaugment, self.randaugment),
             (colour.jitter, self.jitter),
@@ -64,8 +68,7 @@ class Augmentation:
         """He et al. pad normalised images with zeros, which is the mean colour."""
         height, width, bands = pixels.shape
         padded = np.empty((height + 2 * self.pad, width + 2 * self.pad, bands), np.uint8)
-        mean = preprocessing.mean[:: -1 if preprocessing.channels == "bgr" else 1]
-        padded[:] = [min(max(round(value), 0), 255) for value in mean]
+        padded[:] = preprocessing.mean_colour
         padded[self.pad : -self.pad, self.pad : -self.pad] = pixels
         top, left = rng.integers(2 * self.pad + 1, size=2)
         return padded[top : top + height, left : left + width]

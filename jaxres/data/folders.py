@@ -39,7 +39,14 @@ def existing(location: files.Location) -> files.Path:
 
 def splits(root: files.Path) -> dict[str, files.Path]:
     """The folder's "train", "val" and "test" parts. It has none if its folders are classes."""
-    names, found = _names(root), {}
+    found = named_splits(root)
+    # A class may be called "train" too, but then it holds images where a split holds folders.
+    return found if any(_holds_classes(folder) for folder in found.values()) else {}
+
+
+def named_splits(root: files.Path) -> dict[str, files.Path]:
+    """The folders that have a split's name."""
+    names, found = tidy_names(root), {}
     for split, spellings in SPLITS.items():
         named = [root / name for name in names if name.casefold() in spellings and (root / name).is_dir()]
         if len(named) > 1:
@@ -49,13 +56,12 @@ def splits(root: files.Path) -> dict[str, files.Path]:
             )
         if named:
             found[split] = named[0]
-    # A class may be called "train" too, but then it holds images where a split holds folders.
-    return found if any(_holds_classes(folder) for folder in found.values()) else {}
+    return found
 
 
 def beside(root: files.Path, parts: dict[str, files.Path]) -> list[str]:
     """The names of the folders that are none of these splits."""
-    return [name for name in _names(root) if (root / name).is_dir() and root / name not in parts.values()]
+    return [name for name in tidy_names(root) if (root / name).is_dir() and root / name not in parts.values()]
 
 
 def read(folder: files.Path) -> Examples:
@@ -86,7 +92,7 @@ def read(folder: files.Path) -> Examples:
 def listing(folder: files.Path) -> Listing:
     """Everything under a folder, in sorted order, without clutter."""
     found = Listing()
-    pending: list[tuple[str, Iterator[str], str]] = [("", iter(_names(folder)), files.real(folder))]
+    pending: list[tuple[str, Iterator[str], str]] = [("", iter(tidy_names(folder)), files.real(folder))]
     while pending:
         prefix, names, _ = pending[-1]
         name = next(names, None)
@@ -100,7 +106,7 @@ def listing(folder: files.Path) -> Listing:
         # A link may lead back up.
         elif (real := files.real(child)) not in [above for _, _, above in pending]:
             found.folders.append(prefix + name)
-            pending.append((f"{prefix}{name}/", iter(_names(child)), real))
+            pending.append((f"{prefix}{name}/", iter(tidy_names(child)), real))
     return found
 
 
@@ -131,7 +137,8 @@ def _refuse_splits_as_classes(folder: files.Path, found: Listing) -> None:
         )
 
 
-def _names(folder: files.Path) -> list[str]:
+def tidy_names(folder: files.Path) -> list[str]:
+    """A folder's entries in sorted order, without clutter."""
     try:
         return files.tidy(files.names(folder))
     except OSError as error:
@@ -142,7 +149,7 @@ def _names(folder: files.Path) -> list[str]:
 
 def _holds_classes(folder: files.Path) -> bool:
     """Whether it has more in its folders than beside them."""
-    names = _names(folder)
+    names = tidy_names(folder)
     loose = sum(map(images.is_named, names))
     inner = (folder / name for name in names if not images.is_named(name))
-    return any(len(_names(child)) > loose for child in inner if child.is_dir())
+    return any(len(tidy_names(child)) > loose for child in inner if child.is_dir())

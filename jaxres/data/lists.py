@@ -7,12 +7,12 @@ import functools
 import os
 import posixpath
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from jaxres import console, files
-from jaxres.data import cells, examples, images, tables
+from jaxres.data import cells, examples, images, mask_layouts, tables
 from jaxres.data.examples import Examples
 from jaxres.errors import JaxresError, some
 from jaxres.settings import Layout
@@ -31,11 +31,13 @@ def read(path: files.Path, layout: Layout, known: Collection[str] = ()) -> dict[
         _report_missing(path, table, root, missing, layout.skip_missing and len(missing) < len(names))
     table = dataclasses.replace(table, paths=names)
     table = table.take(list(map(bool, names))) if missing else table
-    labels, classes = _labels(path, table, layout.multi_label, known)
 
     def fetch(name: str) -> bytes:
         return images.read_bytes(_joined(root, name))
 
+    if all(isinstance(cell, str) and images.is_named(cell) for cell in table.labels):
+        return _pairs(path, table, root, fetch)
+    labels, classes = _labels(path, table, layout.multi_label, known)
     listed = Examples(str(path), table.paths, labels, classes, fetch, True)
     if not table.splits:
         return {"": _merged(listed)}
@@ -43,6 +45,22 @@ def read(path: files.Path, layout: Layout, known: Collection[str] = ()) -> dict[
     return {
         split: _merged(dataclasses.replace(listed.take(splits == split), origin=f"{path} ({split})"))
         for split in sorted(set(table.splits))
+    }
+
+
+def _pairs(
+    path: files.Path, table: tables.Table, root: files.Path, fetch: Callable[[str], bytes]
+) -> dict[str, Examples]:
+    """A list whose labels are the files of masks."""
+    masks = _existing(root, listed := list(map(str, table.labels)))
+    if missing := [index for index, name in enumerate(masks) if not name]:
+        _report_missing(path, dataclasses.replace(table, paths=listed), root, missing, False)
+    parts: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name, mask, split in zip(table.paths, masks, table.splits or [""] * len(masks), strict=True):
+        parts[split][name] = mask
+    return {
+        split: mask_layouts.paired(f"{path} ({split})" if split else str(path), path.parent, pairs, fetch)
+        for split, pairs in parts.items()
     }
 
 

@@ -89,7 +89,7 @@ def training_batches(
                 pixels = augmentation(
                     pixels, reader.preprocessing, np.random.default_rng([seed, 1, position])
                 )
-                return {"image": pixels, "label": examples.labels[index]}
+                return reader.example(pixels, examples.labels[index])
         raise JaxresError(f"The images of {examples.origin} can no longer be read. Check that it is mounted.")
 
     with contextlib.closing(_batched(example, batches, batch_size, reader, share)) as stream:
@@ -107,14 +107,11 @@ def _balancing_weights(examples: Examples) -> np.ndarray:
 
 def evaluation_batches(examples: Examples, reader: Reader, batch_size: int, share: Share) -> Generator[Batch]:
     """Every image once, in order. Broken images and the last batch's padding have weight 0."""
-    blank = np.zeros((*reader.preprocessing.size, reader.preprocessing.bands), np.uint8)
 
     def example(item: int) -> dict[str, Any]:
         index = share.place(item, batch_size)
-        pixels = reader(examples.names[index]) if index < len(examples) else None
-        if pixels is None:
-            return {"image": blank, "label": np.zeros_like(examples.labels[0]), "weight": np.float32(0)}
-        return {"image": pixels, "label": examples.labels[index], "weight": np.float32(1)}
+        name = examples.names[index] if index < len(examples) else None
+        return reader.scored(name, examples.labels[index % len(examples)])
 
     return _batched(example, range(-(-len(examples) // batch_size)), batch_size, reader, share)
 

@@ -9,7 +9,9 @@ import numpy as np
 from jaxres.data import loader, streams
 from jaxres.data.examples import Examples
 from jaxres.data.loader import Batch, Share
-from jaxres.data.reader import Reader
+from jaxres.data.mask_reader import ScoringMaskReader
+from jaxres.data.masks import Masked
+from jaxres.data.reader import Budget, Reader
 from jaxres.preprocessing import Preprocessing
 
 
@@ -29,6 +31,13 @@ class Pass:
     batches: Callable[[int, int | None], Generator[Batch]]
     example: Callable[[int], tuple[str, np.ndarray | None]]
     broken: Mapping[str, str]
+
+
+def reader_of(examples: Examples, preprocessing: Preprocessing, budget: Budget | None = None) -> Reader:
+    """What reads a set for scoring."""
+    if isinstance(examples, Masked):
+        return ScoringMaskReader(examples, preprocessing, budget)
+    return Reader(examples.fetch, preprocessing, None, budget)
 
 
 def over_examples(examples: Examples, reader: Reader, share: Share) -> Pass:

@@ -55,22 +55,24 @@ class Reader:
     def inspect(self, name: str) -> tuple[np.ndarray | None, int, int]:
         """Reads the file. Returns the image, the file's CRC-32, and the short side as decoded."""
         try:
-            data = self._fetch(name)
-            decoded = images.decode(data, name, self.preprocessing.channels == "raw", self._short_side)
+            pixels, checksum, side = self._read(name)
         except images.BadImageError as error:
             self.broken[name] = error.reason
             return None, 0, 0
-        try:
-            pixels = self._prepare(decoded)
-        except JaxresError as error:
-            raise JaxresError(f"{name}: {error}") from error
         if name not in self._cache and self._budget.take(pixels.nbytes):
             self._cache[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
-        return (
-            pixels,
-            zlib.crc32(data if isinstance(data, bytes) else decoded.tobytes()),
-            min(decoded.shape[:2]),
-        )
+        return pixels, checksum, side
+
+    def example(self, pixels: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
+        """A row of a training batch, from what was read and augmented."""
+        return {"image": pixels, "label": label}
+
+    def scored(self, name: str | None, label: np.ndarray) -> dict[str, np.ndarray]:
+        """A row of a batch to score. A broken image, or none, has weight 0."""
+        pixels = None if name is None else self(name)
+        if pixels is None:
+            return {"image": self._blank(), "label": np.zeros_like(label), "weight": np.zeros((), np.float32)}
+        return {"image": pixels, "label": label, "weight": np.ones((), np.float32)}
 
     def report(self) -> None:
         """Names the images that were found broken since the last call."""
@@ -81,10 +83,22 @@ class Reader:
             console.say("More images cannot be read. They are skipped and counted without being named.")
         self._reported = len(found)
 
-    def _prepare(self, pixels: np.ndarray) -> np.ndarray:
+    def _blank(self) -> np.ndarray:
+        return np.zeros((*self.preprocessing.size, self.preprocessing.bands), np.uint8)
+
+    def _read(self, name: str) -> tuple[np.ndarray, int, int]:
+        data = self._fetch(name)
+        decoded = images.decode(data, name, self.preprocessing.channels == "raw", self._short_side)
+        checksum = zlib.crc32(data if isinstance(data, bytes) else decoded.tobytes())
+        return self._prepare(decoded, name), checksum, min(decoded.shape[:2])
+
+    def _prepare(self, pixels: np.ndarray, name: str) -> np.ndarray:
+        try:
+            pixels = self.preprocessing.to_bands(pixels)
+        except JaxresError as error:
+            raise JaxresError(f"{name}: {error}") from error
         if self._short_side is None:
             return self.preprocessing.fit(pixels)
-        pixels = self.preprocessing.to_bands(pixels)
         scale = self._short_side / min(pixels.shape[:2])
         if scale > 0.75:
             return pixels

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from jaxres import console
-from jaxres.data import folders, lists, objects, tfds
+from jaxres.data import folders, lists, mask_layouts, objects, tfds
 from jaxres.data.examples import Examples
 from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, some
@@ -24,6 +24,8 @@ def open_data(data: Any, layout: Layout, known: Collection[str] = ()) -> Splits 
         path = folders.existing(data)
         if not path.is_dir():
             return {split: _given(examples) for split, examples in lists.read(path, layout, known).items()}
+        if masked := mask_layouts.splits(path, layout):
+            return masked
         parts = folders.splits(path)
         if parts and (beside := folders.beside(path, parts)):
             console.say(f"Ignoring the folders beside {next(iter(parts.values()))}: {some(beside)}.")

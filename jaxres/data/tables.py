@@ -142,8 +142,11 @@ def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
     header = [*(filled[start - 1][1] if start else ()), *[""] * width][:width]
     values = [{cells[i] for cells in body if i < len(cells)} for i in range(width)]
 
+    pair = _image_and_mask(header, body, named)
     if layout.path_column:
         at = _named(path, header, layout.path_column, "--path-column")
+    elif pair:
+        at = pair[0]
     elif named:
         # Of a file's name and its path, the path is meant.
         at = max(named, key=lambda i: (named[i], sum(map(len, values[i])) if i < width else 0))
@@ -153,11 +156,25 @@ def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
     splits = (i for i in others if {value.casefold() for value in values[i]} <= _SPLIT_OF.keys())
     marks = (i for i in others if _plain(header[i]) == "is valid")  # As fastai's tables have it.
     split = next(itertools.chain(splits, marks), None) if len(others) > 1 else None
-    label, flags = _label_columns(
-        path, header, values, [i for i in range(width) if i not in (at, split)], layout
-    )
+    candidates = [i for i in pair or range(width) if i not in (at, split)]
+    label, flags = _label_columns(path, header, values, candidates, layout)
     plural = label is not None and _plain(header[label]) in ("tags", "labels", "classes")
     return _Columns(filled[start][0], width, at, label, flags, split, plural)
+
+
+def _image_and_mask(header: list[str], body: list[list[str]], named: dict[int, int]) -> list[int]:
+    """The two columns of a list of pairs, or nothing. A file's name beside its path is no pair."""
+    columns = sorted(i for i, count in named.items() if 2 * count > len(body) and i < len(body[0]))
+    cells = sorted((body[0][i].casefold() for i in columns), key=len)
+    if len(columns) != 2 or cells[1].replace("\\", "/").endswith("/" + cells[0]) or cells[0] == cells[1]:
+        return []
+
+    def like_a_mask(i: int) -> tuple[bool, bool]:
+        words = set(_plain(header[i] if i < len(header) else "").split())
+        return bool(words & {"mask", "label", "annotation"}), body[0][i].casefold().endswith(".png")
+
+    image, mask = sorted(columns, key=like_a_mask)
+    return [] if body[0][mask].casefold().endswith((".jpg", ".jpeg")) else [image, mask]
 
 
 def _first_row(rows: list[list[str]], path_column: str | None) -> int:

@@ -16,6 +16,7 @@ class Network:
         dialect: the dialect's name, or the format's for a file that carries its graph.
         tensors: by our keys, in the shapes that the graph declares.
         others: the file's other names.
+        origins: the file's name of each key, where the dialect goes by names.
     """
 
     dialect: str
@@ -23,3 +24,4 @@ class Network:
     tensors: Mapping[str, Entry]
     conventions: Conventions
     others: list[str]
+    origins: Mapping[str, str] = dataclasses.field(default_factory=dict)

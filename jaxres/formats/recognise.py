@@ -125,4 +125,5 @@ def _build(file: TensorFile, dialect: Dialect, prefix: str, label: str) -> Netwo
             f"as one: {str(error).rstrip('.')}. Use a whole checkpoint of a standard ResNet, or fill a network of "
             "your own from it with jaxres.restore."
         ) from error
-    return Network(dialect.name, graph, tensors, conventions, others)
+    origins = {key: name for name, (key, _) in translated.items()}
+    return Network(dialect.name, graph, tensors, conventions, others, origins)

@@ -13,10 +13,11 @@ import numpy as np
 from jaxres import console, files, settings
 from jaxres.checkpoint import destination, model_folder
 from jaxres.entry import Entry
-from jaxres.errors import JaxresError, suggestion
+from jaxres.errors import JaxresError, some, suggestion
 from jaxres.formats import detect, hub, recognise
 from jaxres.formats import hints as apply_hints
 from jaxres.formats.tensor_file import TensorFile
+from jaxres.graph import weights
 from jaxres.graph.graph import IMAGE, Graph
 from jaxres.model import Model
 from jaxres.settings import Hints
@@ -71,6 +72,8 @@ class Source:
         network = self.graph or (module if self.structure else None)
         if network is None or self.bundle.preprocessing is None:
             raise JaxresError(self.problem)
+        if self.graph and self.bundle.origins:
+            _refuse_misfits(self.graph, self.bundle, self.bundle.preprocessing.size)
         variables, bundle = jax.device_put(self.variables()), self.bundle
         return Model(network, variables, self.bundle.preprocessing, bundle.classes, bundle.multi_label)
 
@@ -81,6 +84,19 @@ class Source:
             return model_folder.fill(self.structure, flat)
         return trees.nest(
             {k: np.ascontiguousarray(v, np.float32) if self.graph else v for k, v in flat.items()}
+        )
+
+
+def _refuse_misfits(graph: Graph, bundle: Bundle, size: tuple[int, int]) -> None:
+    """A dialect lets through a training-only head that another tool's pruning forgot."""
+    declared = weights.declared(graph, size)
+    if wrong := [key for key, weight in declared.items() if bundle.entries[key].shape != weight.shape]:
+        shapes = [f"{bundle.origins[k]} is {bundle.entries[k].shape}, not {declared[k].shape}" for k in wrong]
+        skips = sorted({key.split("/")[1] for key in wrong})
+        raise JaxresError(
+            f"A head that serves only training does not fit the layer that it reads, which was pruned without it: "
+            f"{some(shapes)}. To start it from random weights, add skip={skips!r} (--skip {' '.join(skips)}) to "
+            "finetune or restore."
         )
 
 
@@ -159,7 +175,9 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
         for hint, text in assumed.items()
         if getattr(hints, hint, None) is None
     )
-    bundle = Bundle(network.tensors, preprocessing, classes, multi_label=conventions.multi_label)
+    bundle = Bundle(
+        network.tensors, preprocessing, classes, multi_label=conventions.multi_label, origins=network.origins
+    )
     return Source(
         file.format,
         Bundle(file.entries),

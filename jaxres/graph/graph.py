@@ -56,6 +56,11 @@ class Graph:
         """The number of logits; 0 for a backbone."""
         return self.shapes()[self.outputs["logits"]][-1] if "logits" in self.outputs else 0
 
+    @property
+    def trained_output(self) -> str:
+        """The output that a loss sees: the main one, or a segmentation network's before its last resize."""
+        return "coarse_logits" if "coarse_logits" in self.outputs else next(iter(self.outputs))
+
     def resolve(self, path: str) -> str:
         """The node or input that an output name, a submodule path or a layer path stands for."""
         known = {name: name for name in [*self.inputs, *self.by_name]} | {**self.taps, **self.outputs}

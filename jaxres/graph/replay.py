@@ -26,21 +26,28 @@ class Replay(nn.Module):
         wanted = list(self.graph.outputs)[:1] if outputs is None else outputs
         # Initialisation has to reach the layers that serve only training.
         needed = [*wanted, *self.graph.outputs] if self.is_initializing() else wanted
-        graph = self.graph.slice({path: path for path in needed})
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        if all(not isinstance(x, Traced) and options.current().on_kernels(x) for x in inputs):
-            graph = fuse(graph, {name: x.shape[1:] for name, x in values.items()}, train)
-        for node in graph.nodes:
-            scope: Any = self.scope
-            for part in node.name.split("/"):
-                scope = scope.push(part, reuse=True)
-            layer = node.layer.clone(parent=scope)
-            values[node.name] = layer(*(values[name] for name in node.inputs), train=train)
-        for path, name in graph.taps.items():
-            if isinstance(values[name], Traced):
-                values[name].tap((*self.path, path))
-        results = {path: values[graph.outputs[path]] for path in wanted}
-        return results[wanted[0]] if outputs is None else results
+        results = within(self, self.graph, inputs, train, needed)
+        return results[wanted[0]] if outputs is None else {path: results[path] for path in wanted}
+
+
+def within(
+    module: nn.Module, graph: Graph, inputs: Sequence[Any], train: bool, outputs: Sequence[str]
+) -> dict[str, Any]:
+    """Runs a graph in a module's compact method, as if its layers were the module's own."""
+    graph = graph.slice({path: path for path in outputs})
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    if all(not isinstance(x, Traced) and options.current().on_kernels(x) for x in inputs):
+        graph = fuse(graph, {name: x.shape[1:] for name, x in values.items()}, train)
+    for node in graph.nodes:
+        scope: Any = module.scope
+        for part in node.name.split("/"):
+            scope = scope.push(part, reuse=True)
+        layer = node.layer.clone(parent=scope)
+        values[node.name] = layer(*(values[name] for name in node.inputs), train=train)
+    for path, name in graph.taps.items():
+        if isinstance(values[name], Traced):
+            values[name].tap((*module.path, path))
+    return {path: values[graph.outputs[path]] for path in outputs}
 
 
 def apply_in_training(

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxres.kernels import direct, product, winograd
 from jaxres.kernels.finish import Finish
-from jaxres.kernels.kernel import round_up, whole_vectors
+from jaxres.kernels.kernel import parts, round_up, whole_vectors
 from jaxres.kernels.shapes import Pads, Pair, Window, window
 
 _THIN = 4
@@ -34,6 +34,12 @@ def conv(
     if kernel.shape[2] != x.shape[-1]:
         return _grouped(x, kernel, stride, pads, dilation, then, halves)
     features = kernel.shape[3]
+    if (
+        kernel.shape[:2] == (3, 3)
+        and stride == (1, 1) != dilation
+        and pads == tuple((d, d) for d in dilation)
+    ):
+        return _dilated(x, kernel, dilation, then, halves)
     if x.shape[-1] <= _THIN and dilation[1] == 1 and kernel.shape[1] > 1:
         x, pads = (
             lax.pad(x, jnp.float32(0), [(0, 0, 0), (0, 0, 0), (pads[1][0], pads[1][1], 0), (0, 0, 0)]),
@@ -46,6 +52,23 @@ def conv(
     if then is None:
         return _conv(x, kernel, w, halves)[..., :features]
     return _forward(x, kernel, w, halves, jax.tree.map(whole_vectors, then))[..., :features]
+
+
+def _dilated(x: jax.Array, kernel: jax.Array, dilation: Pair, then: Finish | None, halves: bool) -> jax.Array:
+    """The pixels that one window reads form a coarser image, on which Winograd's method works."""
+    (count, height, width, _), (down, across) = x.shape, dilation
+    rows, columns = parts(height, down), parts(width, across)
+
+    def apart(array: jax.Array) -> jax.Array:
+        if array.ndim == 1:
+            return array
+        array = jnp.pad(array, [(0, 0), (0, -height % down), (0, -width % across), (0, 0)])
+        array = array.reshape(count, rows, down, columns, across, -1).transpose(0, 2, 4, 1, 3, 5)
+        return array.reshape(count * down * across, rows, columns, -1)
+
+    y = conv(apart(x), kernel, (1, 1), ((1, 1), (1, 1)), (1, 1), jax.tree.map(apart, then), halves)
+    y = y.reshape(count, down, across, rows, columns, -1).transpose(0, 3, 1, 4, 2, 5)
+    return y.reshape(count, rows * down, columns * across, -1)[:, :height, :width]
 
 
 def _grouped(

@@ -1,4 +1,4 @@
-"""What every layer declares: its shape, its weights, its cost and its computation."""
+"""What every layer declares: its shape, its weights, its cost, its channels and its computation."""
 
 import abc
 import dataclasses
@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Shape = tuple[Any, ...]
 """The shape of one example: (height, width, channels) or (channels,). An unknown size is None."""
@@ -28,6 +29,23 @@ class Weight:
         return (
             value + self.std * jax.random.normal(key, self.shape) if self.std and key is not None else value
         )
+
+
+@dataclasses.dataclass
+class Ties:
+    """Numbers channels, and records those that can only be cut together."""
+
+    count: int = 0
+    pairs: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    def new(self, count: int) -> np.ndarray:
+        """Numbers that no channel has yet."""
+        self.count += count
+        return np.arange(self.count - count, self.count)
+
+    def tie(self, first: np.ndarray, second: np.ndarray) -> None:
+        """Ties channels pair by pair. The arrays broadcast."""
+        self.pairs.append(np.stack(np.broadcast_arrays(first, second)).reshape(2, -1))
 
 
 class Symbol(abc.ABC):
@@ -58,6 +76,14 @@ class Layer(nn.Module):
     def macs(self, *shapes: Shape) -> int:
         """Multiply-adds for one example. By convention only convolutions and dense layers count."""
         return 0
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        """The number of each output channel, from those of the inputs' channels."""
+        return inputs[0]
+
+    def narrowed(self, inputs: list[np.ndarray], kept: np.ndarray) -> dict[str, Any]:
+        """The settings that change when only some channels stay, given a mask for each input and the output."""
+        return {}
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         """The output for a batch."""

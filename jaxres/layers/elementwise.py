@@ -7,10 +7,11 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxres.errors import JaxresError
 from jaxres.layers import options
-from jaxres.layers.base import Layer, Shape, Weights
+from jaxres.layers.base import Layer, Shape, Ties, Weights
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -53,6 +54,11 @@ class _Combine(Layer):
                 "Give its branches equal widths and sizes."
             )
         return maps[0] if maps else max(shapes, key=len)
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        for other in inputs[1:]:
+            ties.tie(inputs[0], other)
+        return inputs[0]
 
     def _aligned(self, inputs: tuple[jax.Array, ...]) -> list[jax.Array]:
         rank = max(x.ndim for x in inputs)

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxres.errors import JaxresError
 from jaxres.kernels import conv
 from jaxres.layers import cpu, options, plain, window
-from jaxres.layers.base import Layer, Shape, Weight, Weights
+from jaxres.layers.base import Layer, Shape, Ties, Weight, Weights
 
 
 class Conv(Layer):
@@ -47,21 +48,37 @@ class Conv(Layer):
     def macs(self, *shapes: Shape) -> int:
         return math.prod(self.out_shape(*shapes)[:2]) * math.prod(self.weights(*shapes)["kernel"].shape)
 
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        own = ties.new(self.features)
+        if self.groups > 1:  # A group goes as a whole, with its inputs and its outputs.
+            for side in (inputs[0], own):
+                ties.tie(own.reshape(self.groups, -1)[:, :1], side.reshape(self.groups, -1))
+        return own
+
+    def narrowed(self, inputs: list[np.ndarray], kept: np.ndarray) -> dict[str, Any]:
+        return {"features": int(kept.sum()), "groups": int(kept.reshape(self.groups, -1).any(1).sum())}
+
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,), how = inputs, options.current()
-        kernel, *geometry = self._operands(weights, x)
+        kernel, stride, pads, dilation = self._operands(weights, x)
         if how.on_kernels(x, narrow=True):
-            y = conv.conv(plain.widen(x), plain.widen(kernel), *geometry, halves=how.halves).astype(x.dtype)
+            y = conv.conv(
+                plain.widen(x), plain.widen(kernel), stride, pads, dilation, None, how.halves
+            ).astype(x.dtype)
         else:
-            y = (cpu.conv if how.platform == "cpu" else plain.conv)(x, kernel, *geometry)
+            y = (cpu.conv if how.platform == "cpu" else plain.conv)(x, kernel, stride, pads, dilation)
         return y + plain.along_channels(weights["bias"], y) if self.bias else y
+
+    def applied(self, kernel: Any) -> Any:
+        """The kernel after any standardisation."""
+        if self.standardize is None:
+            return kernel
+        centred = kernel - kernel.mean((0, 1, 2), keepdims=True)
+        return centred * ((centred**2).mean((0, 1, 2), keepdims=True) + self.standardize) ** -0.5
 
     def _operands(self, weights: Weights, x: jax.Array) -> tuple[Any, ...]:
         """The kernel, the stride, the padding and the dilation."""
-        kernel = weights["kernel"]
-        if self.standardize is not None:
-            centred = kernel - kernel.mean((0, 1, 2), keepdims=True)
-            kernel = centred * jax.lax.rsqrt((centred**2).mean((0, 1, 2), keepdims=True) + self.standardize)
+        kernel = self.applied(weights["kernel"])
         pads = window.resolve(x.shape[1:3], self.kernel, self.stride, self.padding, self.dilation)
         return kernel.astype(x.dtype), window.pair(self.stride), pads, window.pair(self.dilation)
 
@@ -82,6 +99,12 @@ class Dense(Layer):
 
     def macs(self, *shapes: Shape) -> int:
         return math.prod(shapes[0]) * self.features
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        return ties.new(self.features)
+
+    def narrowed(self, inputs: list[np.ndarray], kept: np.ndarray) -> dict[str, Any]:
+        return {"features": int(kept.sum())}
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         y = jnp.matmul(inputs[0], weights["kernel"].astype(inputs[0].dtype))

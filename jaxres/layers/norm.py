@@ -1,15 +1,16 @@
 """Batch and group normalisation."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxres.errors import JaxresError
 from jaxres.kernels import norm
 from jaxres.layers import cpu, options, plain
-from jaxres.layers.base import Layer, Shape, Weight, Weights
+from jaxres.layers.base import Layer, Shape, Ties, Weight, Weights
 
 
 class BatchNorm(Layer):
@@ -91,6 +92,14 @@ class GroupNorm(Layer):
                 "Use widths that the group count divides."
             )
         return {"scale": Weight(shapes[0][-1:], fill=1.0), "bias": Weight(shapes[0][-1:])}
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        groups = inputs[0].reshape(self.groups, -1)
+        ties.tie(groups[:, :1], groups)
+        return inputs[0]
+
+    def narrowed(self, inputs: list[np.ndarray], kept: np.ndarray) -> dict[str, Any]:
+        return {"groups": int(kept.reshape(self.groups, -1).any(1).sum())}
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,) = inputs

@@ -62,21 +62,34 @@ class AvgPool(_WindowPool):
 
 
 class BinPool(Layer):
-    """The mean over each cell of a `bins` x `bins` grid, like PyTorch's adaptive average pool."""
+    """The mean over each cell of a `bins` x `bins` grid, like PyTorch's adaptive average pool.
+
+    Attributes:
+        equal: every cell is `size // bins` long, and there are as many as fit. What is left over is not read.
+    """
 
     bins: int
+    equal: bool = False
 
     def out_shape(self, *shapes: Shape) -> Shape:
-        return (self.bins, self.bins, shapes[0][-1])
+        known = [size if self.equal else self.bins for size in shapes[0][:2]]
+        return (*(size and len(self.averages(size)) for size in known), shapes[0][-1])
+
+    def averages(self, size: int) -> np.ndarray:
+        """Along one axis, each pixel's share in each cell."""
+        length, pixel = max(size // self.bins, 1), np.arange(size)[None]
+        if self.equal:
+            inside = pixel // length == np.arange(size // length)[:, None]
+        else:
+            cell = np.arange(self.bins)[:, None]
+            inside = (pixel >= cell * size // self.bins) & (pixel < -(-(cell + 1) * size // self.bins))
+        shares: np.ndarray = inside / inside.sum(1, keepdims=True)
+        return shares
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
-        def averages(size: int) -> jax.Array:
-            cell, pixel = np.arange(self.bins)[:, None], np.arange(size)[None]
-            inside = (pixel >= cell * size // self.bins) & (pixel < -(-(cell + 1) * size // self.bins))
-            return jnp.asarray(inside / inside.sum(1, keepdims=True), x.dtype)
-
         (x,) = inputs
-        return jnp.einsum("ih,nhwc,jw->nijc", averages(x.shape[1]), x, averages(x.shape[2]))
+        down, across = (jnp.asarray(self.averages(size), x.dtype) for size in x.shape[1:3])
+        return jnp.einsum("ih,nhwc,jw->nijc", down, x, across)
 
 
 class GlobalPool(Layer):

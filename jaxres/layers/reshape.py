@@ -1,13 +1,17 @@
 """Layers that move values about: padding, joining, selecting and resizing."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxres.layers import window
-from jaxres.layers.base import Layer, Shape, Weights
+from jaxres.layers.base import Layer, Shape, Ties, Weights
+
+_MOST_FOR_A_PRODUCT = 64
+"""Up to this length a resize is a matrix product, whose gradient is much faster than a gather's."""
 
 
 class Pad(Layer):
@@ -21,6 +25,13 @@ class Pad(Layer):
         pads = (self.height, self.width, self.channels)[-len(shapes[0]) :]
         return tuple(None if n is None else n + sum(pad) for n, pad in zip(shapes[0], pads, strict=True))
 
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        return np.concatenate([ties.new(self.channels[0]), inputs[0], ties.new(self.channels[1])])
+
+    def narrowed(self, inputs: list[np.ndarray], kept: np.ndarray) -> dict[str, Any]:
+        before, after = self.channels
+        return {"channels": (int(kept[:before].sum()), int(kept[len(kept) - after :].sum()))}
+
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,) = inputs
         return jnp.pad(x, ((0, 0), *(self.height, self.width, self.channels)[1 - x.ndim :]))
@@ -31,6 +42,9 @@ class Concat(Layer):
 
     def out_shape(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        return np.concatenate(inputs)
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         return jnp.concatenate(inputs, axis=-1)
@@ -43,6 +57,9 @@ class Flatten(Layer):
 
     def out_shape(self, *shapes: Shape) -> Shape:
         return (None if None in shapes[0] else math.prod(shapes[0]),)
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        return (np.repeat if self.channels_first else np.tile)(inputs[0], math.prod(shapes[0][:-1]))
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         (x,) = inputs
@@ -68,6 +85,13 @@ class Gather(Layer):
 
     def out_shape(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-1], len(self.indices))
+
+    def couple(self, ties: Ties, inputs: list[np.ndarray], shapes: list[Shape]) -> np.ndarray:
+        return inputs[0][np.asarray(self.indices)]
+
+    def narrowed(self, inputs: list[np.ndarray], kept: np.ndarray) -> dict[str, Any]:
+        places = np.cumsum(inputs[0]) - 1
+        return {"indices": tuple(places[np.asarray(self.indices)[kept]].tolist())}
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
         return inputs[0][..., np.asarray(self.indices)]
@@ -97,6 +121,12 @@ class Resize(Layer):
             centres = (np.arange(new) + 0.5) * old / new - 0.5
             where = np.linspace(0, old - 1, new) if self.align_corners else centres.clip(0, old - 1)
             low = where.astype(int)
-            share = jnp.asarray(where - low, x.dtype).reshape([-1 if i == axis else 1 for i in range(4)])
-            x = x.take(low, axis) * (1 - share) + x.take(np.minimum(low + 1, old - 1), axis) * share
+            if old == new:
+                continue
+            if old <= _MOST_FOR_A_PRODUCT:
+                shares = jnp.asarray(np.maximum(1 - abs(where[:, None] - np.arange(old)), 0), x.dtype)
+                x = jnp.einsum("ih,nhwc->niwc" if axis == 1 else "jw,nhwc->nhjc", shares, x)
+            else:
+                share = jnp.asarray(where - low, x.dtype).reshape([-1 if i == axis else 1 for i in range(4)])
+                x = x.take(low, axis) * (1 - share) + x.take(np.minimum(low + 1, old - 1), axis) * share
         return x

@@ -42,7 +42,12 @@ class EventLog(Watcher):
 
     def record(self, record: Record) -> None:
         part = "val" if "val" in record else "train"
-        figures = {f"{part}/{name}": value for name, value in record[part].items() if name != "count"}
+        figures = {
+            f"{part}/{name}": value for name, value in record[part].items() if name not in ("count", "iou")
+        }
+        figures |= {
+            f"iou/{name}": iou for name, iou in record[part].get("iou", {}).items() if iou is not None
+        }
         figures |= {"train/lr": record["lr"]} if "lr" in record else {}
         values = [{"tag": tag, "simple_value": value} for tag, value in figures.items()]
         self._add(step=record["step"], summary=summary_pb2.Summary(value=values))

@@ -7,15 +7,22 @@ from typing import Any
 import jinja2
 
 from jaxres import console
-from jaxres.reporting import plots
+from jaxres.reporting import overlays, plots
+from jaxres.surgery import tables
 
 _MOST_IN_A_GRID = 25
 _MOST_CLASS_ROWS = 2000
 _MOST_PAIRS = 15
 
 
-def render(name: str, about: dict[str, Any], records: dict[str, Any], review: dict[str, Any] | None) -> str:
-    """The page for a run's `run.json`, its result or progress, and its review if it has one."""
+def render(
+    name: str,
+    about: dict[str, Any],
+    records: dict[str, Any],
+    review: dict[str, Any] | None,
+    surgery: dict[str, Any] | None,
+) -> str:
+    """The page for a run's `run.json`, its result or progress, and its review and its surgery if it has them."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {
         "percent": "{:.1%}".format,
@@ -37,6 +44,10 @@ def render(name: str, about: dict[str, Any], records: dict[str, Any], review: di
         history=history,
         curves=plots.curves(history, records.get("logs", [])) if history or records.get("logs") else {},
         review=review,
+        colours=overlays.PALETTE,
+        surgery=surgery,
+        comparison=surgery and tables.comparison(surgery),
+        widths=surgery and plots.widths(*zip(*surgery["widths"].values(), strict=True)),
         **(_by_class(review) | _confusion(review) if review else {}),
     )
 
@@ -54,6 +65,7 @@ def _by_class(review: dict[str, Any]) -> dict[str, Any]:
             "images": images,
             "recall": right / images if images else None,
             "precision": right / predicted if predicted else None,
+            "iou": right / (images + predicted - right),
             "f1": 2 * right / (images + predicted),
         }
         for number, (images, predicted, right) in enumerate(

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,15 @@ from jaxres.training.progress import Record
 
 _TRAINING, _VALIDATION = "#8296b0", "#c2410c"
 _MOST_CELLS = 250
+_SCORES = {"miou": "Mean IoU", "map": "Mean average precision", "top1": "Top-1 accuracy"}
 
 
 def curves(history: list[Record], logs: list[Record]) -> dict[str, str]:
     """The loss, the main score and the learning rate by step, under their titles."""
-    main = "map" if history and "map" in history[0]["val"] else "top1"
+    main = next((name for name in _SCORES if history and name in history[0]["val"]), "top1")
     training = logs or history
     charts = {}
-    for title, name in (
-        ("Loss", "loss"),
-        ("Mean average precision" if main == "map" else "Top-1 accuracy", main),
-    ):
+    for title, name in (("Loss", "loss"), (_SCORES[main], main)):
         lines = [
             (
                 "training",
@@ -37,7 +36,8 @@ def curves(history: list[Record], logs: list[Record]) -> dict[str, str]:
                 [(r["step"], r["val"][name]) for r in history],
             ),
         ]
-        charts[title] = _chart([line for line in lines if line[-1]], percent=name != "loss")
+        if drawn := [line for line in lines if line[-1]]:
+            charts[title] = _chart(drawn, percent=name != "loss")
     if rates := [(record["step"], record["lr"]) for record in logs if "lr" in record]:
         charts["Learning rate"] = _chart([("", _TRAINING, "", rates)], percent=False)
     return charts
@@ -61,6 +61,19 @@ def confusion(cells: list[list[int]], count: int) -> tuple[str, int]:
     )
     axes.set(xlabel="predicted class number", ylabel="true class number")
     return _png(figure), span
+
+
+def widths(before: Sequence[int], after: Sequence[int]) -> str:
+    """Each layer's channels before and after surgery, in the order in which the layers run."""
+    figure = Figure((9, 2.8), layout="tight")
+    axes = figure.subplots()
+    for label, colour, values in (("before", "#cbd5e1", before), ("after", _VALIDATION, after)):
+        axes.bar(range(1, len(values) + 1), values, 0.8, color=colour, label=label)
+    axes.set(xlabel="layer, from the input", ylabel="channels", xlim=(0.3, len(before) + 0.7))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    return _png(figure)
 
 
 def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: bool) -> str:

@@ -10,10 +10,11 @@ from PIL import Image
 from jaxres import pictures
 from jaxres.data.passes import Pass
 from jaxres.model import Model
-from jaxres.reporting import saliency
+from jaxres.reporting import overlays, saliency
+from jaxres.training import segmentation
 from jaxres.training.evaluation import Scores
 
-_MISTAKES = 12
+_MISTAKES, _SAMPLES = 12, 6
 _SIDE = 192
 
 
@@ -24,6 +25,8 @@ def of(model: Model, data: Pass, scores: Scores) -> dict[str, Any]:
     for multi-label data, where a mistake is a class that is found and is not the image's.
     """
     rows, count = scores.rows, model.num_classes
+    if model.segments:
+        return _of_masks(model, data, scores)
     if "flags" in rows:
         flags, found = rows["flags"], rows["logits"] > 0
         totals, confusion = [flags.sum(0), found.sum(0), (flags & found).sum(0)], None
@@ -58,6 +61,31 @@ def of(model: Model, data: Pass, scores: Scores) -> dict[str, Any]:
         },
         "confusion": confusion,
         "mistakes": mistakes,
+    }
+
+
+def _of_masks(model: Model, data: Pass, scores: Scores) -> dict[str, Any]:
+    """The same counts, of pixels; and in place of mistakes, `samples` from the worst image to the best."""
+    matrix, order = segmentation.confusion(scores.sums), np.argsort(scores.rows["accuracy"], kind="stable")
+    samples = []
+    for row in order[np.unique(np.linspace(0, len(order) - 1, _SAMPLES).round().astype(int))]:
+        name, both = data.example(int(scores.rows["index"][row]))
+        if both is not None:
+            pixels, truth = both[..., :-1], both[..., -1]
+            found = np.asarray(model(model.preprocessing.normalize(pixels[None]))[0].argmax(-1))
+            shown = (pictures.visible(pixels), *(overlays.over(pixels, mask) for mask in (truth, found)))
+            for picture in shown:
+                picture.thumbnail((2 * _SIDE, 2 * _SIDE))
+            accuracy = float(scores.rows["accuracy"][row])
+            samples.append({"name": name, "accuracy": accuracy, "pictures": list(map(_jpeg, shown))})
+    totals = {"images": matrix.sum(1), "predicted": matrix.sum(0), "right": np.diag(matrix)}
+    return {
+        "origin": data.origin,
+        "metrics": scores.metrics,
+        "classes": model.classes or [str(index) for index in range(len(matrix))],
+        **{name: total.tolist() for name, total in totals.items()},
+        "confusion": np.column_stack([np.argwhere(matrix), matrix[matrix > 0]]).tolist(),
+        "samples": samples,
     }
 
 

@@ -32,8 +32,8 @@ def fold_batch_norm(model: Model) -> Model:
         if not isinstance(before.layer, layers.Conv | layers.Dense):
             continue
         kernel, nodes[before.name] = value(f"params/{before.name}/kernel"), before.changed(bias=True)
-        if (epsilon := getattr(before.layer, "standardize", None)) is not None:
-            kernel = (kernel - kernel.mean((0, 1, 2))) / np.sqrt(kernel.var((0, 1, 2)) + epsilon)
+        if isinstance(before.layer, layers.Conv):
+            kernel = before.layer.applied(kernel)
             nodes[before.name] = before.changed(bias=True, standardize=None)
         deviation = np.sqrt(value(f"batch_stats/{norm.name}/var") + norm.layer.epsilon)
         gain = value(f"params/{norm.name}/scale", 1.0) / deviation

@@ -49,7 +49,8 @@ def restore(
             elif key in folded:
                 adapters[key] = adapter = _less(source.entries[folded[key]])
             row = _compare(wanted[key], source.entries[origin], adapter, renamed[origin] != origin)
-            rows.append(Row(row[0], key, origin, row[1]))
+            named = f", {source.origins[origin]} in the file" if origin in source.origins else ""
+            rows.append(Row(row[0], key, origin, row[1] + named * (row[0] == "shape clash")))
     old_paths = paths.paths_of(source.entries)
     for key in sorted(source.entries.keys() - pairs.values(), key=paths.natural_order):
         status = "skipped" if ("source", key) in skipped else "unused"

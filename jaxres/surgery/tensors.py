@@ -25,6 +25,7 @@ class Bundle:
 
     Attributes:
         read_many: reads several entries at once, where that is faster than one by one.
+        origins: what another tool's file calls each key.
     """
 
     entries: Mapping[str, Entry]
@@ -33,6 +34,7 @@ class Bundle:
     read_many: Callable[[list[str]], dict[str, Any]] | None = None
     graph: Graph | None = None
     multi_label: bool = False
+    origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":

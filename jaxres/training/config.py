@@ -34,12 +34,18 @@ class Start(Settings):
     """The network to train, and how the source's weights get into it."""
 
     model: str | None = option(
-        None, "NAME", "the architecture, such as resnet50; finetune restores the source into it"
+        None,
+        "NAME",
+        "such as resnet50, which finetune restores the source into; or icnet or pspnet, built on it",
     )
     skip: Patterns = option((), "PATH", "start these from random weights")
     rename: Renames = option({}, "OLD=NEW", "map the source's paths to the target's")
     strict: bool = option(True, "", "refuse a gap that no rule explains; without, take whatever matches")
     in_channels: Count | None = option(None, "N", "adapt the stem to images with this many channels")
+    filter_scale: Share | None = option(None, "X", "multiply the published widths of icnet or pspnet")
+    output_stride: Count | None = option(
+        None, "N", "their backbone is dilated from this reduction on (default: 8)"
+    )
 
 
 class Validation(Settings):
@@ -101,6 +107,9 @@ class Augmenting(Settings):
         None, "FRACTION", "share of the steps with crops 2/3 as large (default: 0.6 in finetune on a CPU)"
     )
     min_area: Share | None = option(None, "FRACTION", "least share of an image in a random crop; 1 for none")
+    scales: Annotated[tuple[Annotated[float, Field(ge=0.05, le=20)], ...], Listed, Field(max_length=2)] = (
+        option((), "X", "with masks: the least and the greatest zoom (default: 0.75 1.5)")
+    )
     flip: bool = option(True, "", "mirror half of the training images")
     pad: Annotated[int, Field(ge=0, le=1024)] | None = option(None, "PX", "pad and crop again, as for CIFAR")
     jitter: Fraction = option(0.0, "X", "vary brightness, contrast and saturation by this much, such as 0.4")
@@ -116,7 +125,8 @@ class Augmenting(Settings):
 
 
 def _weights(value: Any) -> Any:
-    return "balanced" if str(value).lower() in ("balanced", "['balanced']") else rules(value)
+    word = str(value).lower().strip("[']")
+    return "balanced" if word == "balanced" else {} if word == "none" else rules(value)
 
 
 class Objective(Settings):
@@ -125,7 +135,12 @@ class Objective(Settings):
     label_smoothing: Fraction = option(0.1, "FRACTION", "share of each label spread over all classes")
     class_weights: (
         Annotated[Literal["balanced"] | dict[str, NotNegative], BeforeValidator(_weights)] | None
-    ) = option(None, "CLASS=X", "multiply the loss by class; or `balanced`")
+    ) = option(
+        None, "CLASS=X", "multiply the loss by class; or `balanced` (the default with masks), or `none`"
+    )
+    aux_weight: Annotated[tuple[NotNegative, ...], Listed, Field(min_length=1)] = option(
+        (0.4,), "X", "share of each auxiliary head's loss: one for all, or one each"
+    )
     balance: bool = option(False, "", "draw every class equally often")
     teacher: Any = option(None, "SOURCE", "distil from this model, which must have the data's classes")
     distill: Share = option(0.5, "FRACTION", "the teacher's share of the loss")

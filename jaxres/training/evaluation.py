@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxres.training import devices
 from jaxres.training.tasks import Task
 
 _BATCHES_IN_FLIGHT = 2
+_MOST_SEGMENTED_PIXELS = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Scores:
 
     metrics: dict[str, Any]
     rows: dict[str, np.ndarray]
+    sums: dict[str, Any]
+
+
+def within_memory(model: Model, batch_size: int, devices: int = 1) -> int:
+    """Logits for every pixel take much room, so a segmentation network scores fewer images at a time."""
+    most = max(_MOST_SEGMENTED_PIXELS // math.prod(model.preprocessing.size), 1) * devices
+    return min(batch_size, most) if model.segments else batch_size
 
 
 class Evaluation:
@@ -34,7 +43,7 @@ class Evaluation:
     def __init__(
         self, model: Model, task: Task, data: Pass, batch_size: int, precision: str = "float32"
     ) -> None:
-        self.task, self.data = task, data
+        self.task, self.data, batch_size = task, data, within_memory(model, batch_size, jax.device_count())
         self.batch_size = (
             -(-min(batch_size, data.count or batch_size) // jax.device_count()) * jax.device_count()
         )
@@ -81,4 +90,4 @@ class Evaluation:
         rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         scored = np.flatnonzero(rows["index"])
         rows = {name: values[scored] for name, values in rows.items()} | {"index": scored}
-        return Scores(self.task.summarize(sums, rows), rows)
+        return Scores(self.task.summarize(sums, rows), rows, dict(sums))

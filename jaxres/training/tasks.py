@@ -15,7 +15,6 @@ from jaxres.layers import plain
 from jaxres.training.teacher import Teacher
 
 Arrays = Mapping[str, jax.Array]
-_AUXILIARY_WEIGHT = 0.4  # As TF-slim trains its Inception networks.
 
 
 class Task(abc.ABC):
@@ -54,18 +53,20 @@ class Task(abc.ABC):
 class Classification(Task):
     """One class for each image. Evaluation always reports the plain cross-entropy.
 
-    An output `aux_logits` of the logits' shape adds 0.4 of its own loss. No other output counts.
+    Outputs named `aux_logits`, `aux_logits_1` and so on add a share of their own loss. No other output counts.
     In a mixed batch, an image's loss is that of its label and that of its `partner`, by its `share`.
 
     Attributes:
         own_loss: maps logits and labels to one loss, or to one for each example.
         weights: each class's factor on the loss.
+        aux_weights: the auxiliary outputs' shares. The last also stands for any further ones.
     """
 
     smoothing: float = 0.0
     own_loss: Callable[..., Any] | None = None
     weights: np.ndarray | None = None
     teacher: Teacher | None = None
+    aux_weights: tuple[float, ...] = (0.4,)
 
     main: ClassVar[str] = "top1"
 
@@ -81,16 +82,24 @@ class Classification(Task):
         name = "logits" if "logits" in outputs else next(iter(outputs))
         logits = plain.widen(outputs[name])
         loss = self._mixed(name, logits, batch)
-        if self.teacher:
-            softened = [x / self.teacher.temperature for x in (logits, batch["teacher"])]
-            taught = self.teacher.temperature**2 * jnp.mean(self._divergence(*softened))
-            loss = (1 - self.teacher.share) * loss + self.teacher.share * taught
-        if name == "logits" and getattr(outputs.get("aux_logits"), "shape", None) == logits.shape:
-            loss += _AUXILIARY_WEIGHT * self._mixed(name, plain.widen(outputs["aux_logits"]), batch)
+        loss = self._distilled(loss, logits, batch["teacher"]) if self.teacher else loss
+        for weight, aux in self._auxiliaries(outputs) if name == "logits" else ():
+            loss += weight * self._mixed(name, aux, batch) if aux.shape == logits.shape else 0
         hits = self._hits(logits, batch["label"])
         if hits is not None and "partner" in batch:
             hits = jnp.where(batch["share"] < 0.5, self._hits(logits, batch["partner"]), hits)  # type: ignore[arg-type]
         return {"loss": loss} | ({} if hits is None else {"top1": jnp.mean(hits)})
+
+    def _distilled(self, loss: jax.Array, logits: jax.Array, wanted: jax.Array) -> jax.Array:
+        assert self.teacher
+        temperature, share = self.teacher.temperature, self.teacher.share
+        taught = temperature**2 * jnp.mean(self._divergence(logits / temperature, wanted / temperature))
+        return (1 - share) * loss + share * taught
+
+    def _auxiliaries(self, outputs: Arrays) -> list[tuple[float, jax.Array]]:
+        names = sorted(name for name in outputs if name.startswith("aux_logits"))
+        weights = [*self.aux_weights, *self.aux_weights[-1:] * len(names)]
+        return [(weight, plain.widen(outputs[name])) for weight, name in zip(weights, names, strict=False)]
 
     def _mixed(self, name: str, logits: jax.Array, batch: Arrays) -> jax.Array:
         losses = self._losses(name, logits, batch["label"])

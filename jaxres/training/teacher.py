@@ -18,6 +18,7 @@ class Teacher:
     Attributes:
         columns: its logit for each of the student's classes.
         share: of the loss that is the divergence from it, at `temperature`.
+        resizes: False for a teacher that takes the student's crops at whatever size they have.
     """
 
     model: Model
@@ -25,17 +26,19 @@ class Teacher:
     share: float
     temperature: float
     precision: str
+    resizes: bool = True
 
     def logits(self, variables: Any, pixels: jax.Array) -> jax.Array:
         """Its logits for the student's classes."""
         if pixels.dtype != jnp.uint8:
             raise JaxresError("A teacher normalises images in its own way. Give the batches as uint8 pixels.")
-        shape = (len(pixels), *self.model.preprocessing.size, pixels.shape[-1])
-        images = self.model.preprocessing.normalize(
-            jax.image.resize(pixels.astype(jnp.float32), shape, "bilinear")
-        )
-        outputs = infer(self.model.network, variables, images, None, self.precision)
-        return outputs["logits"][:, jnp.array(self.columns)]
+        if self.resizes:
+            shape = (len(pixels), *self.model.preprocessing.size, pixels.shape[-1])
+            pixels = jax.image.resize(pixels.astype(jnp.float32), shape, "bilinear")
+        name = self.model.graph.trained_output if self.model.graph else "logits"
+        images = self.model.preprocessing.normalize(pixels)
+        outputs = infer(self.model.network, variables, images, (name,), self.precision)
+        return outputs[name][..., jnp.array(self.columns)]
 
 
 def columns(teacher: Model, student: Model) -> tuple[int, ...]:
@@ -44,6 +47,10 @@ def columns(teacher: Model, student: Model) -> tuple[int, ...]:
         raise JaxresError(
             f"The teacher takes {teacher.preprocessing.bands} channels and the student "
             f"{student.preprocessing.bands}. Change one with jaxres.adapt_stem."
+        )
+    if teacher.segments != student.segments:
+        raise JaxresError(
+            "Only one of the teacher and the student segments images. Choose another --teacher."
         )
     wanted = student.classes or []
     found = class_names.find(wanted, teacher.classes or [])

@@ -14,9 +14,11 @@ from jaxres.data import examples as sets
 from jaxres.data import labels, loader, sources
 from jaxres.data.examples import Examples
 from jaxres.data.loader import Batch
+from jaxres.data.masks import Masked
 from jaxres.data.reader import Reader
 from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, some
+from jaxres.model import Model
 from jaxres.settings import Layout
 from jaxres.training import hosts, identity
 from jaxres.training.config import Validation
@@ -69,6 +71,10 @@ def for_training(
     train = _with_classes((parts.get("train") or parts[""])())
     train = train.with_label_rows() if layout.multi_label else train
     val = _named(validation, layout, train) or ("val" in parts and not validation.holdout and parts["val"]())
+    if val and isinstance(val, Masked) != isinstance(train, Masked):
+        raise JaxresError("Only one of the data and --val has masks. Label both in one way.")
+    if isinstance(val, Masked) and labels.are_indices(val.classes):  # It need not have its own classes.txt.
+        return train, val.numbered(train.classes)
     if isinstance(val, Examples):
         val = val.with_label_rows() if train.multi_label else val
         return train, labels.by_name(val, train.classes, "the training set")
@@ -88,8 +94,28 @@ def for_training(
     return train.take(~chosen), train.take(chosen)
 
 
+def for_model(found: Examples, model: Model) -> Examples:
+    """The examples with the class numbers of the model's head."""
+    if isinstance(found, Masked) != model.segments:
+        kinds = ("a class for each image", "a class for each pixel")
+        raise JaxresError(
+            f"{found.origin} has {kinds[not model.segments]}, and the model gives {kinds[model.segments]}. "
+            "Use data of the model's kind."
+        )
+    if isinstance(found, Masked) and labels.are_indices(found.classes):
+        return found.numbered(model.classes or list(map(str, range(model.num_classes))))
+    return labels.for_head(
+        found.with_label_rows() if model.multi_label else found, model.classes, model.num_classes
+    )
+
+
 def _with_classes(train: Examples) -> Examples:
     classes = train.present()
+    if isinstance(train, Masked) and len(classes) < 2:
+        raise JaxresError(
+            f"The masks of {train.origin} have only one class, as 255 marks pixels to ignore. If it is your "
+            "foreground, save it as 1."
+        )
     if len(classes) < (1 if train.multi_label else 2):
         inner = train.names[0].split("/")
         nested = f" If they are one level down, give {train.origin}/{inner[0]}." if len(inner) > 2 else ""

@@ -13,6 +13,8 @@ from jaxres.data import loader, passes, streams
 from jaxres.data.augment import Augmentation
 from jaxres.data.examples import Examples
 from jaxres.data.loader import Batch, Share
+from jaxres.data.mask_reader import JointAugmentation, MaskReader
+from jaxres.data.masks import Masked
 from jaxres.data.mixing import Mixing
 from jaxres.data.reader import Budget, Reader
 from jaxres.data.streams import Stream
@@ -64,7 +66,7 @@ def feeds(
     if isinstance(val, list):
         digest = identity.digest(array for batch in val for array in batch.values())
         return feed, passes.over_batches(val, model.preprocessing, model.num_classes, share), digest
-    reader = Reader(val.fetch, model.preprocessing, None, budget)
+    reader = passes.reader_of(val, model.preprocessing, budget)
     checked = datasets.check(val, reader, share)
     return feed, passes.over_examples(checked.examples, reader, share), checked.digest
 
@@ -96,6 +98,8 @@ def _mixing(options: Options) -> Mixing:
 
 def _augmentation(options: Options) -> Augmentation:
     fields = options.augmenting.model_dump(include=set(_FOR_SINGLE_IMAGES))
+    if options.augmenting.scales:
+        return JointAugmentation(fields.pop("train_size"), scales=options.augmenting.scales, **fields)
     return Augmentation(fields.pop("train_size"), **fields)
 
 
@@ -104,6 +108,7 @@ def _of_examples(model: Model, listed: Examples, options: Options, share: Share,
     side = _augmentation(options).short_side if options.augmenting.min_area != 1 else None
     preprocessing = model.preprocessing.replace(size=options.augmenting.train_size)
     reader = Reader(listed.fetch, preprocessing, side, budget)
+    reader = MaskReader(listed, model.preprocessing, budget) if isinstance(listed, Masked) else reader
     checked = datasets.check(listed, reader, share)
     examples = checked.examples
     datasets.check_classes(listed, examples)

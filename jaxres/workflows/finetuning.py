@@ -1,20 +1,23 @@
 """Fine-tuning, and training from scratch, end to end."""
 
+import contextlib
 import shlex
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from jaxres import cache, console, files, settings
 from jaxres.architectures import catalog
-from jaxres.data import labels
+from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.data.examples import Examples
 from jaxres.data.loader import Batch
+from jaxres.data.masks import Masked
 from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError
 from jaxres.formats import hints as apply_hints
 from jaxres.model import Model
-from jaxres.training import devices, hosts, identity
+from jaxres.training import devices, hosts, identity, memory
 from jaxres.training.config import DEFAULT_SOURCE
 from jaxres.workflows import datasets, planning, runs, start
 from jaxres.workflows.options import Options, as_flags, plain, read_config
@@ -35,8 +38,8 @@ def finetune(
 
     Args:
         source: a model or any SOURCE; by default timm/resnet50.a1_in1k. Only its weights are taken.
-        data: a folder, a list file, a CSV, `tfds:NAME`, `(images, labels)`, an indexable set of
-            `(image, label)`, or an iterable of such batches.
+        data: a folder of classes or of `images` and `masks`, a list file, a CSV, `tfds:NAME`,
+            `(images, labels)`, an indexable set of `(image, label)`, or an iterable of such batches.
         out: the run's folder; by default a temporary one.
         config: a YAML or JSON file of options, which may also set `from`, `data` and `out`. Keywords win.
         quiet: print no progress or notices.
@@ -47,7 +50,7 @@ def finetune(
         The run, with its best `model` and that model's validation `metrics`.
     """
     keywords = _keywords(config, {"source": source, "data": data, "out": out, **options})
-    return _run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
+    return run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
 
 
 def train(
@@ -76,7 +79,7 @@ def train(
         raise JaxresError("train starts from random weights, so it takes no --from. Use finetune.")
     if not isinstance(keywords.get("model"), Model | str):
         raise JaxresError("train needs a network. Name one, such as --model resnet18.")
-    return _run("train", keywords.pop("model"), keywords, quiet)
+    return run("train", keywords.pop("model"), keywords, quiet)
 
 
 def _is_network(value: Any) -> bool:
@@ -87,7 +90,7 @@ def _keywords(config: files.Location | None, given: dict[str, Any]) -> dict[str,
     return (read_config(config) if config else {}) | {k: v for k, v in given.items() if v is not None}
 
 
-def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> runs.Run:
+def run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> runs.Run:
     began, scratch, data, out = (
         time.monotonic(),
         command == "train",
@@ -98,14 +101,9 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> ru
         raise JaxresError(f"No data was given. Name a folder of images: {command}(..., data=...).")
     quiet = settings.check(bool, keywords.pop("quiet", False), "quiet") or quiet
     chosen = Options.of(keywords)
-    if chosen.running.gpu_fraction:
-        devices.limit_gpu_memory(chosen.running.gpu_fraction)
-    hosts.join(chosen.cluster)
-    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
-        devices.keep_freed_memory()
+    with session(chosen, quiet):
         sets = datasets.for_training(data, chosen.validation, chosen.update.seed, chosen.layout)
-        out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
-        folder = files.locate(settings.check(settings.PathText, out, "out"))
+        folder = out_folder(out)
         for weights in (None if scratch else source, chosen.objective.teacher):
             start.refuse_inside(weights, folder)
         hosts.on_first(lambda: runs.refuse_occupied(folder, chosen.running.overwrite))
@@ -114,25 +112,42 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> ru
             base, model, new_head = (_untrained if scratch else _pretrained)(source, sets, chosen)
         model = model.replace(multi_label=sets[0].multi_label)
         wanted = sets[0].classes if isinstance(sets[0], Examples) else []
-        planned = planning.plan(model, new_head, _numbered(sets, model), chosen, scratch)
-        own = {
-            "starting weights": identity.of_weights(base, wanted),
-            "network": identity.of_network(model),
-            **identity.of_preprocessing(model.preprocessing),
-            **planned.identity,
-        }
-        if any(other != identity.plain(own) for other in hosts.gather(identity.plain(own))):
-            raise JaxresError("The hosts differ in weights, data or options. Run the same command on each.")
+        planned = planning.plan(model, new_head, numbered(sets, model), chosen, scratch)
         flags = {"model" if scratch else "from": plain(source), "out": str(folder)} | chosen.values(
             only_given=True
         )
         typed = f"jaxres {command} {shlex.quote(str(plain(data)))} {as_flags(flags | {'overwrite': False})}"
-        return runs.carry_out(planned, own, {"command": typed, "start": notices}, folder, began)
+        about = {"command": typed, "start": notices}
+        return runs.carry_out(planned, identity.of_weights(base, wanted), about, folder, began)
+
+
+@contextlib.contextmanager
+def session(chosen: Options, quiet: bool) -> Iterator[None]:
+    """Sets up the devices, the hosts and the notices for a command that trains."""
+    memory.share_one_heap()
+    if chosen.running.gpu_fraction:
+        devices.limit_gpu_memory(chosen.running.gpu_fraction)
+    hosts.join(chosen.cluster)
+    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
+        memory.keep_freed()
+        yield
+
+
+def out_folder(out: files.Location | None) -> files.Path:
+    """The folder that was named, or a temporary one."""
+    out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
+    return files.locate(settings.check(settings.PathText, out, "out"))
 
 
 def _pretrained(source: Any, sets: Sets, chosen: Options) -> tuple[Model, Model, list[str]]:
     """The source, the same with the data's head, and the keys of that head if it is new."""
     base, fresh = start.restored(source, chosen.start, chosen.hints, chosen.update.seed)
+    if isinstance(sets[0], Masked):
+        return base, *start.for_masks(base, fresh, sets[0], chosen.start, chosen.hints, chosen.update.seed)
+    if base.segments or (chosen.start.model or "").casefold() in SEGMENTERS:
+        raise JaxresError("A segmentation network needs masks. Give a folder with images/ and masks/.")
+    for name in chosen.start.model_fields_set & {"filter_scale", "output_stride"}:
+        raise JaxresError(f"{settings.flag(name)} is for --model icnet and pspnet. Leave it out.")
     if isinstance(sets[0], Examples):
         return base, *start.with_head(base, fresh, sets[0].classes, chosen.update.seed)
     if not base.num_classes:
@@ -156,15 +171,19 @@ def _untrained(network: Model | str, sets: Sets, chosen: Options) -> tuple[Model
             "Batches do not say which classes there are. Pass classes=, as names or as their number."
         )
     model = start.untrained(network, classes, chosen.start, chosen.hints, chosen.update.seed)
+    if model.segments and not isinstance(train, Examples):
+        raise JaxresError("A segmentation network needs masks. Give a folder with images/ and masks/.")
+    if isinstance(train, Masked) and isinstance(network, str):
+        model = start.sized(model, train, chosen.hints)
     return model, model, []
 
 
-def _numbered(sets: Sets, model: Model) -> Sets:
+def numbered(sets: Sets, model: Model) -> Sets:
     """The sets with the class numbers of the model's head."""
     train, val = sets
     if isinstance(train, Examples):
-        train = labels.for_head(train, model.classes, model.num_classes)
+        train = datasets.for_model(train, model)
     if isinstance(val, Examples):
         with console.quiet(isinstance(train, Examples)):
-            val = labels.for_head(val, model.classes, model.num_classes)
+            val = datasets.for_model(val, model)
     return train, val

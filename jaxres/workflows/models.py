@@ -70,7 +70,8 @@ def create(
     """A model with random weights.
 
     Args:
-        name: such as "resnet50", "resnet50d", "resnetv2_50", "seresnext50_32x4d", "resnet20" or "wrn16_8".
+        name: such as "resnet50", "resnet50d", "resnetv2_50", "seresnext50_32x4d", "resnet20", "wrn16_8",
+            "pspnet", "icnet" or "icnet_resnet18".
         num_classes: 0 gives a backbone.
         in_channels: of the images.
         seed: of the weights.
@@ -80,6 +81,8 @@ def create(
     module, size = catalog.build(name, settings.check(settings.Whole, num_classes, "num_classes"), **own)
     graph = trace(module, settings.check(settings.Count, in_channels, "in_channels"))
     preprocessing = Preprocessing((size, size), crop=0.875 if size > 32 else 1.0).for_bands(in_channels)
+    if "coarse_logits" in graph.outputs:
+        preprocessing = preprocessing.replace(crop=1.0, squash=True)
     variables = jax.device_put(weights.random_variables(graph, preprocessing.size, seed))
     return with_hints(Model(graph, variables, preprocessing), Hints.of(options))
 

@@ -11,8 +11,9 @@ from jaxres.settings import Hints
 from jaxres.surgery import classes as class_names
 from jaxres.training import identity, tasks
 from jaxres.training import teacher as teachers
+from jaxres.training.segmentation import Segmentation
 from jaxres.training.teacher import Teacher
-from jaxres.workflows import models
+from jaxres.workflows import models, recipes
 from jaxres.workflows.options import Options
 
 
@@ -35,16 +36,29 @@ def teacher(model: Model, options: Options) -> Teacher | None:
         return None
     loaded = models.checked(models.as_model(objective.teacher, Hints()))
     columns = teachers.columns(loaded, model)
-    return Teacher(loaded, columns, objective.distill, objective.temperature, options.update.precision)
+    # A teacher of the student's own size gains nothing from enlarging the smaller training crops.
+    alike = model.segments or (
+        loaded.preprocessing.size == model.preprocessing.size and recipes.takes_any_size(loaded)
+    )
+    return Teacher(
+        loaded, columns, objective.distill, objective.temperature, options.update.precision, not alike
+    )
+
+
+def scoring_task(model: Model, **more: Any) -> tasks.Classification:
+    """The task of the model's kind."""
+    if model.segments:
+        return Segmentation(classes=tuple(model.classes or ()), **more)
+    return (tasks.MultiLabel if model.multi_label else tasks.Classification)(**more)
 
 
 def task(
     model: Model, options: Options, counts: np.ndarray | None, teacher: Teacher | None
 ) -> tasks.Classification:
-    """`counts` are the training images of each class, if they are known."""
-    kind = tasks.MultiLabel if model.multi_label else tasks.Classification
-    weights = _weights(model, options.objective.class_weights, counts)
-    return kind(options.objective.label_smoothing, options.update.loss, weights, teacher)
+    """`counts` are the training images, or pixels, of each class, if they are known."""
+    objective, weights = options.objective, _weights(model, options.objective.class_weights, counts)
+    losses = {"smoothing": objective.label_smoothing, "own_loss": options.update.loss, "teacher": teacher}
+    return scoring_task(model, weights=weights, aux_weights=objective.aux_weight, **losses)
 
 
 def digest(teacher: Teacher | None) -> str | None:
@@ -64,6 +78,8 @@ def _weights(model: Model, given: Any, counts: np.ndarray | None) -> np.ndarray 
             raise JaxresError(
                 "The classes of batches cannot be counted beforehand. Give class_weights by name."
             )
+        if model.segments:  # As ENet does (Paszke et al., 2016): a rare class weighs at most 50 times 1.
+            return (1 / np.log(1.02 + counts / max(counts.sum(), 1))).astype(np.float32)
         # Every class weighs the same in all, and the average image weighs 1.
         return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
     names = model.classes or [str(index) for index in range(model.num_classes)]

@@ -46,6 +46,15 @@ class Options:
         settings.refuse_unknown(keywords, *groups)
         return cls(*(group.of(keywords) for group in groups))
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
+        """The options with these values for those that were left out."""
+
+        def filled(group: settings.Settings) -> Any:
+            unset = type(group).model_fields.keys() - group.model_fields_set
+            return group.model_copy(update={name: defaults[name] for name in unset & defaults.keys()})
+
+        return Options(*map(filled, vars(self).values()))
+
     def values(self, only_given: bool = False) -> dict[str, Any]:
         """Every option as plain data. An object of the user's stands as the name of its type."""
         return {

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import jax
@@ -45,8 +45,9 @@ def plan(
     sets: tuple[Examples | Stream, Examples | list[Batch]],
     given: Options,
     scratch: bool,
+    surgery: Mapping[str, Any] | None = None,
 ) -> Planned:
-    """Checks the options against the model, and only then reads the images."""
+    """Checks the options against the model, and only then reads the images. `surgery` made the model."""
     given = feeding.for_stream(given, sets[0]) if isinstance(sets[0], Stream) else given
     options = recipes.settle(given, model, scratch)
     recipe, update, running = options.recipe, options.update, options.running
@@ -101,7 +102,7 @@ def plan(
         "teacher": objectives.digest(teacher),
         "factor on a new head's rate": round(multipliers[new_head[0]], 3) if new_head else None,
     }
-    return Planned(made, options, own, _summary(made, options, feed), feed)
+    return Planned(made, options, own | dict(surgery or {}), _summary(made, options, feed), feed)
 
 
 def _summary(plan: Plan, options: Options, feed: feeding.Feed) -> str:
@@ -137,10 +138,13 @@ def _recipe_identity(updater: Updater, options: Options) -> dict[str, Any]:
         traced = _traced(need, lambda p, g: optimizer.update(g, optimizer.init(p), p), params, params)
         found |= {} if updater.rate else {"optimizer": None, "optimizer function": traced}
     if options.update.loss:
-        logits = np.zeros((2, model.num_classes), np.float32)
+        logits = np.zeros((*[2] * (3 if model.segments else 1), model.num_classes), np.float32)
         need = "loss= must be a JAX function of logits (N, classes) and labels: (N,), or like the logits if multi-label"
         found["loss"] = _traced(
-            need, options.update.loss, logits, logits if model.multi_label else np.zeros(2, np.int32)
+            need,
+            options.update.loss,
+            logits,
+            logits if model.multi_label else np.zeros(logits.shape[:-1], np.int32),
         )
     return found
 

@@ -16,8 +16,8 @@ from jaxres.model import Model
 from jaxres.reporting import outputs
 from jaxres.settings import Hints, Inference, Predicting
 from jaxres.surgery import head
-from jaxres.training import hosts
-from jaxres.workflows import models
+from jaxres.training import hosts, memory
+from jaxres.workflows import masking, models
 
 
 def predict(
@@ -34,23 +34,40 @@ def predict(
     Returns:
         For each image, its path (for an array, its index) as `image`, its `label` and that one's `probability`.
         `top_k` adds `top`, and a multi-label model adds `labels`, those over one half: lists of the same pairs.
+        A segmentation network gives `mask`, an array of class numbers, and its commonest class as `label`. With
+        `out`, `mask` and `overlay` are the paths of files in that folder.
     """
     with console.quiet(quiet):
         return list(predictions(source, images, options))
 
 
 def predictions(
-    source: Model | files.Location, images: Any, options: dict[str, Any]
+    source: Model | files.Location, images: Any, options: dict[str, Any], masks_to: str | None = None
 ) -> Iterator[dict[str, Any]]:
     """As `predict`, one at a time. The files that were asked for appear once the last has been taken."""
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
+    if len(items) > how.batch_size:
+        memory.share_one_heap()
+        memory.keep_freed()
     with hosts.explaining_failures(), cache.programs(), contextlib.ExitStack() as stack:
         table = wanted.csv and stack.enter_context(outputs.table(files.locate(wanted.csv), wanted.overwrite))
         matrix = wanted.features and stack.enter_context(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)
         )
         model = models.checked(models.as_model(source, Hints.of(options)))
+        if model.segments:
+            for prediction in masking.predictions(model, items, how, wanted, wanted.out or masks_to):
+                if table:
+                    table(
+                        {key: value for key, value in prediction.items() if not isinstance(value, np.ndarray)}
+                    )
+                yield prediction
+            return
+        if wanted.out:
+            raise JaxresError(
+                "--out is for the masks of a segmentation network. For a table, pass --csv FILE."
+            )
         layer, size, done = _layer(model, wanted), min(how.batch_size, len(items)), 0
         show = stack.enter_context(console.progress("Predicting", len(items)))
         for names, pixels in _batches(items, model, size):

@@ -22,6 +22,8 @@ _MIN_AREA, _MIN_AREA_OF_SMALL, _MIN_AREA_FROM_SCRATCH = 0.35, 0.5, 0.08
 _SMALL = 64
 _SMALL_FIRST, _FEWEST_FOR_SMALL_FIRST = 0.6, 100
 _TRAINED_FOR_EACH_VALIDATED = 4
+EPOCHS_OF_MASKS, _BATCH_OF_MASKS, _CROP_OF_MASKS, _SCALES = 30, 8, 0.7, (0.75, 1.5)
+_NOT_FOR_MASKS = ("min_area", "small_first", "pad", "randaugment", "mixup", "cutmix", "balance")
 _SET_BY_OPTIMIZER = (
     *("lr", "momentum", "nesterov", "schedule", "milestones", "lr_decay", "power"),
     *("warmup", "warmup_epochs", "weight_decay", "decay", "decay_scale"),
@@ -31,13 +33,46 @@ _ONLY_FOR = {"milestones": "step", "lr_decay": "step", "power": "poly"}
 
 def settle(options: Options, model: Model, scratch: bool) -> Options:
     """The options with every default that does not depend on the data."""
+    if model.segments:
+        options = _for_masks(options, model)
+    elif options.augmenting.scales:
+        raise JaxresError("--scales is for images with masks. To zoom others, use --min-area.")
     recipe, augmenting = _recipe(options, model, scratch), _augmenting(options, model, scratch)
     return dataclasses.replace(options, recipe=recipe, augmenting=augmenting)
 
 
+def _for_masks(options: Options, model: Model) -> Options:
+    """Segmentation's own defaults, as if they had been given."""
+    given = options.values(only_given=True)
+    for name in filter(given.get, _NOT_FOR_MASKS):
+        raise JaxresError(f"{settings.flag(name)} does not work with masks. Leave it out.")
+    crop = tuple(min(aligned(side * _CROP_OF_MASKS), side) for side in model.preprocessing.size)
+    defaults: dict[str, Any] = {"batch_size": -(-_BATCH_OF_MASKS // jax.device_count()) * jax.device_count()}
+    defaults |= {"train_size": crop, "scales": _SCALES, "min_area": 1.0, "pad": 0}
+    if not given.keys() & {"epochs", "max_steps"}:
+        defaults["epochs"] = EPOCHS_OF_MASKS
+    if isinstance(options.recipe.optimizer, str | None):
+        defaults |= {} if options.recipe.milestones else {"schedule": "poly"}
+        defaults |= {} if "warmup_epochs" in given else {"warmup": 0.05}
+    if not options.update.loss:
+        defaults |= {"label_smoothing": 0.0, "class_weights": "balanced"}
+    return options.with_defaults(defaults)
+
+
+def aligned(side: float) -> int:
+    """The nearest side at which maps with aligned corners line up exactly."""
+    return 32 * max(round((side - 1) / 32), 1) + 1
+
+
 def for_images(settled: Options, given: Options, short_side: float, scratch: bool) -> Options:
     """Fine-tuning crops less from small images, whose parts would be too coarse."""
-    if scratch or short_side > _SMALL or given.augmenting.min_area or given.augmenting.pad:
+    if (
+        scratch
+        or short_side > _SMALL
+        or given.augmenting.min_area
+        or given.augmenting.pad
+        or settled.augmenting.scales
+    ):
         return settled
     augmenting = settled.augmenting.model_copy(update={"min_area": _MIN_AREA_OF_SMALL})
     return dataclasses.replace(settled, augmenting=augmenting)
@@ -168,21 +203,22 @@ def _augmenting(options: Options, model: Model, scratch: bool) -> Augmenting:
         size = model.preprocessing.size
     else:
         size = _smaller_size(model)
-    if given.small_first and (min_area == 1 or not _takes_any_size(model)):
+    if given.small_first and (min_area == 1 or not takes_any_size(model)):
         raise JaxresError("--small-first needs random crops and a network for any size. Leave it out.")
     small_first = given.small_first or 0.0 if given.train_size else given.small_first
     settled = {"train_size": size, "small_first": small_first, "min_area": min_area, "pad": pad}
     return given.model_copy(update=settled)
 
 
-def _takes_any_size(model: Model) -> bool:
+def takes_any_size(model: Model) -> bool:
+    """Whether the network is known to run on images of other sizes than its own."""
     return bool(model.graph and not any(isinstance(node.layer, layers.Flatten) for node in model.graph.nodes))
 
 
 def _smaller_size(model: Model) -> tuple[int, int]:
     """Random crops show objects larger than the centre crop does, so smaller ones match it, and are faster."""
     size = model.preprocessing.size
-    if not _takes_any_size(model) or min(size) < 200 or model.preprocessing.mean_image is not None:
+    if not takes_any_size(model) or min(size) < 200 or model.preprocessing.mean_image is not None:
         return size
     height, width = (16 * round(side * 192 / 224 / 16) for side in size)
     return height, width

@@ -1,9 +1,10 @@
 """A run's HTML page."""
 
+import base64
 from typing import Any
 
 from jaxres import console, files, settings
-from jaxres.checkpoint import manifest, run_folder
+from jaxres.checkpoint import destination, manifest, run_folder
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.errors import JaxresError, brief
 from jaxres.reporting import review
@@ -52,12 +53,26 @@ def conclude(folder: RunFolder, reviewed: dict[str, Any]) -> None:
     console.say(f"The report is {folder.path / run_folder.REPORT}.")
 
 
+def add_surgery(path: files.Path, facts: dict[str, Any]) -> None:
+    """Stores what pruning or splitting changed beside its model, with the plot of widths, and on the run's page."""
+    from jaxres.reporting import plots
+
+    manifest.write(path / destination.SURGERY, {"surgery": facts})
+    with files.writing(path):
+        chart = plots.widths(*zip(*facts["widths"].values(), strict=True))
+        (path / destination.WIDTHS).write_bytes(base64.b64decode(chart))
+    if RunFolder(path).exists() and (path / run_folder.REPORT).exists():
+        report(path)
+
+
 def _write(folder: RunFolder, reviewed: dict[str, Any] | None, path: files.Path) -> None:
     from jaxres.reporting import page  # It imports matplotlib.
 
     about, records = folder.about(), folder.so_far()
+    stored = folder.path / destination.SURGERY
+    surgery = manifest.read(stored)["surgery"] if manifest.is_ours(stored) else None
     try:
-        text = page.render(files.Path(files.real(folder.path)).name, about, records, reviewed)
+        text = page.render(files.Path(files.real(folder.path)).name, about, records, reviewed, surgery)
     except (LookupError, TypeError, ValueError) as error:
         raise JaxresError(
             f"The records of {folder.path} are not as jaxres writes them ({brief(error)}). Copy them again."

@@ -62,19 +62,21 @@ def refuse_occupied(out: files.Path, overwrite: bool) -> None:
         destination.check(out, run_folder.NAMES, overwrite)
 
 
-def carry_out(
-    planned: Planned, own: dict[str, Any], about: dict[str, Any], out: files.Path, began: float
-) -> Run:
+def carry_out(planned: Planned, weights: str, about: dict[str, Any], out: files.Path, began: float) -> Run:
     """Trains to the end, unless the folder holds this very run, finished.
 
     Args:
         planned: the run.
-        own: its identity.
+        weights: the digest of the weights that it starts from.
         about: what else `run.json` says of it.
         out: its folder.
         began: when the command started, by `time.monotonic`.
     """
-    folder, model, own = RunFolder(out), planned.plan.updater.model, identity.plain(own)
+    folder, model = RunFolder(out), planned.plan.updater.model
+    start = {"starting weights": weights, "network": identity.of_network(model)}
+    own = identity.plain(start | identity.of_preprocessing(model.preprocessing) | planned.identity)
+    if any(other != own for other in hosts.gather(own)):
+        raise JaxresError("The hosts differ in weights, data or options. Run the same command on each.")
     about = about | {
         "trained_on": planned.feed.origin,
         "config": planned.options.values(),

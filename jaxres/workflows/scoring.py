@@ -7,15 +7,16 @@ import jax
 
 from jaxres import cache, console, files, settings
 from jaxres.checkpoint.run_folder import RunFolder
-from jaxres.data import labels, loader, passes
+from jaxres.data import loader, passes
 from jaxres.data.examples import Examples
-from jaxres.data.reader import Reader
+from jaxres.data.loader import Batch
+from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError
 from jaxres.model import Model
 from jaxres.settings import Hints, Inference, Layout
-from jaxres.training import devices, hosts, tasks
+from jaxres.training import devices, hosts, memory
 from jaxres.training.evaluation import Evaluation, Scores
-from jaxres.workflows import datasets, models
+from jaxres.workflows import datasets, models, objectives
 
 
 def evaluate(
@@ -31,11 +32,12 @@ def evaluate(
 
     Returns:
         `count`, `loss`, `top1` and `top5` as fractions, and the number of unreadable images, `skipped`.
-        Multi-label data also gives `map` and `f1`.
+        Multi-label data also gives `map` and `f1`. Masks give `miou`, `accuracy` and `iou` by class, for top-k.
     """
+    memory.share_one_heap()
     with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
-        _, scored, scores = score(source, data, options)
-    return scores.metrics | {"skipped": (scored.count or scores.metrics["count"]) - scores.metrics["count"]}
+        _, whole, scores = score(source, data, options)
+    return scores.metrics | {"skipped": (whole.count or scores.metrics["count"]) - scores.metrics["count"]}
 
 
 def score(
@@ -47,22 +49,31 @@ def score(
     model = models.checked(models.as_model(source, Hints.of(options)))
     if not model.num_classes:
         raise JaxresError("The model is a backbone, without a head. Give it one with `jaxres finetune`.")
-    share = loader.Share(jax.process_index(), jax.process_count())
     if isinstance(found, Examples):
         _say_if_trained_on(source, found)
-        found = labels.for_head(
-            found.with_label_rows() if model.multi_label else found, model.classes, model.num_classes
-        )
-        scored = passes.over_examples(found, Reader(found.fetch, model.preprocessing), share)
+        found = datasets.for_model(found, model)
+    elif model.segments:
+        raise JaxresError("A segmentation network is scored on files. Give a folder with images/ and masks/.")
+    return model, *scored(model, found, how)
+
+
+def scored(
+    model: Model, found: Examples | Stream | list[Batch], how: Inference
+) -> tuple[passes.Pass, Scores]:
+    """The pass over a set that has the model's class numbers, and the scores."""
+    share = loader.Share(jax.process_index(), jax.process_count())
+    if isinstance(found, Examples):
+        data = passes.over_examples(found, passes.reader_of(found, model.preprocessing), share)
     else:
-        scored = passes.over_batches(found.once(), model.preprocessing, model.num_classes, share)
-    task = tasks.MultiLabel() if found.multi_label else tasks.Classification()
-    devices.keep_freed_memory()
-    scores = Evaluation(model, task, scored, how.batch_size, how.precision)(
-        devices.replicate(model.variables)
+        batches = found.once() if isinstance(found, Stream) else found
+        data = passes.over_batches(batches, model.preprocessing, model.num_classes, share)
+    task = objectives.scoring_task(
+        model.replace(multi_label=getattr(found, "multi_label", model.multi_label))
     )
+    memory.keep_freed()
+    scores = Evaluation(model, task, data, how.batch_size, how.precision)(devices.replicate(model.variables))
     assert scores
-    return model, scored, scores
+    return data, scores
 
 
 def _say_if_trained_on(source: Model | files.Location, examples: Examples) -> None:

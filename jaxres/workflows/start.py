@@ -1,11 +1,15 @@
 """The model that a run starts from: the source's weights, in the right network, with the right head."""
 
 import os
+from typing import Any
 
 import jax
+import numpy as np
 
 from jaxres import console, files, paths
+from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.data import labels
+from jaxres.data.masks import Masked
 from jaxres.errors import JaxresError, some
 from jaxres.graph import weights
 from jaxres.model import Model
@@ -14,8 +18,9 @@ from jaxres.surgery import classes as class_names
 from jaxres.surgery import head, restore, stem, trees
 from jaxres.surgery.tensors import Bundle
 from jaxres.training.config import Start
-from jaxres.workflows import models
+from jaxres.workflows import models, recipes, segmenter
 
+_LONGEST_SIDE = 2049
 _OF_THE_FILE = {"classes", "dialect", "prefix", "prototxt"}
 
 
@@ -25,6 +30,8 @@ def restored(
     """The source as the options say, and the keys of the variables that it did not fill."""
     # With a new stem, the hints on pixels describe the new channels.
     early = Hints.of(hints.model_dump(include=_OF_THE_FILE)) if start.in_channels else hints
+    if (start.model or "").casefold() in SEGMENTERS:  # It is built on the source afterwards.
+        start = start.model_copy(update={"model": None})
     if start.model or start.skip or start.rename:
         model, fresh = _into_target(source, start, early, seed)
     else:
@@ -51,8 +58,8 @@ def untrained(network: Model | str, classes: list[str], start: Start, hints: Hin
     if isinstance(network, str):
         console.say(f"Starting from random weights: {network}, seed {seed}.")
         bands = start.in_channels or (1 if hints.channels == "gray" else 3)
-        model = models.create(network, len(classes), in_channels=bands, seed=seed).replace(classes=classes)
-        return models.with_hints(model, hints)
+        model = models.create(network, len(classes), in_channels=bands, seed=seed, **_of_segmenters(start))
+        return models.with_hints(model.replace(classes=classes), hints)
     model, _ = restored(network, start, hints, seed)
     return with_head(model, [], classes, seed)[0]
 
@@ -60,8 +67,7 @@ def untrained(network: Model | str, classes: list[str], start: Start, hints: Hin
 def with_head(model: Model, fresh: list[str], classes: list[str], seed: int) -> tuple[Model, list[str]]:
     """The model with a head for these classes, and the keys of that head if it is new."""
     known, found = model.classes, class_names.find(classes, model.classes or [])
-    heads = _head_keys(model)
-    trained = not any(key in fresh for key in heads)
+    trained = not any(key in fresh for key in _head_keys(model, main=True))
     if model.num_classes == len(classes) and trained:
         if len(found) == len(classes):
             console.say("Keeping the head, whose classes are the data's.")
@@ -89,8 +95,40 @@ def with_head(model: Model, fresh: list[str], classes: list[str], seed: int) -> 
     return model, _head_keys(model)
 
 
-def _head_keys(model: Model) -> list[str]:
-    layers = [f"params/{node.name}" for node in head.classifiers(model.graph)] if model.graph else []
+def for_masks(
+    model: Model, fresh: list[str], train: Masked, start: Start, hints: Hints, seed: int
+) -> tuple[Model, list[str]]:
+    """A segmentation network on the source, for this data's size and classes, and the keys of its new parameters."""
+    name, more = (start.model or "").casefold(), _of_segmenters(start)
+    graph = model.graph
+    own = "icnet" if graph and "fusion1/add" in graph.by_name else "pspnet"
+    if model.segments and not more and (name == own or name not in SEGMENTERS):
+        model, new = with_head(model, fresh, train.classes, seed)
+        return sized(model, train, hints) if new else model, new
+    if name not in SEGMENTERS:
+        name = own if model.segments else "icnet"
+        console.say(
+            "The data has masks, so the source becomes the backbone of a network for them. See --model."
+        )
+    model, new = segmenter.on(model, name, train.classes, seed, **more)
+    console.say(f"New {name} for {len(train.classes)} classes: {some(train.classes, 10)}.")
+    return sized(model, train, hints), new
+
+
+def sized(model: Model, train: Masked, hints: Hints) -> Model:
+    """The model for whole images, by default at about the data's size."""
+    sides = np.median(train.sizes, 0)
+    size = hints.size or tuple(map(recipes.aligned, sides * min(_LONGEST_SIDE / sides.max(), 1)))
+    return model.replace(preprocessing=model.preprocessing.replace(size=size, crop=1.0, squash=True))
+
+
+def _of_segmenters(start: Start) -> dict[str, Any]:
+    return start.model_dump(include={"filter_scale", "output_stride"}, exclude_none=True)
+
+
+def _head_keys(model: Model, main: bool = False) -> list[str]:
+    nodes = head.classifiers(model.graph)[: 1 if main else None] if model.graph else []
+    layers = [f"params/{node.name}" for node in nodes]
     return [key for key in trees.flatten(model.variables) if key.rpartition("/")[0] in layers]
 
 

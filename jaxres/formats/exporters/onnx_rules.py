@@ -170,16 +170,12 @@ def _pool(layer: layers.MaxPool | layers.AvgPool, at: Site) -> str:
 
 @rule(layers.BinPool)
 def _bin_pool(layer: layers.BinPool, at: Site) -> str:
-    def averages(side: int) -> np.ndarray:
-        cell, pixel = np.arange(layer.bins)[:, None], np.arange(side)[None]
-        inside = (pixel >= cell * side // layer.bins) & (pixel < -(-(cell + 1) * side // layer.bins))
-        shares: np.ndarray = inside / inside.sum(1, keepdims=True)
-        return shares
-
     height, width = at.shapes[0][:2]
-    if height % layer.bins or width % layer.bins:  # The cells overlap and differ in size.
-        return at.op("MatMul", at.op("MatMul", averages(height), at.x), averages(width).T)
-    cell = [height // layer.bins, width // layer.bins]
+    if not layer.equal and (
+        height % layer.bins or width % layer.bins
+    ):  # The cells overlap and differ in size.
+        return at.op("MatMul", at.op("MatMul", layer.averages(height), at.x), layer.averages(width).T)
+    cell = [max(height // layer.bins, 1), max(width // layer.bins, 1)]
     return at.op("AveragePool", at.x, kernel_shape=cell, strides=cell)
 
 

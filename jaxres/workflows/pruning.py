@@ -1,0 +1,156 @@
+"""Pruning end to end: score, choose, cut, mend and retrain."""
+
+import contextlib
+import time
+from typing import Any
+
+import numpy as np
+
+from jaxres import console, files
+from jaxres.checkpoint import destination
+from jaxres.errors import JaxresError
+from jaxres.graph import channels
+from jaxres.model import Model
+from jaxres.pruning import choosing, criteria, cutting, mending
+from jaxres.settings import Hints, Pruning, check, flag, refuse_unknown
+from jaxres.surgery import trees
+from jaxres.training import config, hosts
+from jaxres.workflows import finetuning, models, recovery, start
+from jaxres.workflows.recovery import Recovery
+
+_BUDGETS = ("keep", "macs", "params")
+
+
+def prune(
+    source: Model | files.Location,
+    data: Any = None,
+    *,
+    out: files.Location | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Model:
+    """A model with fewer channels. Give one of `keep`, `macs` and `params`, as the fraction that stays.
+
+    Args:
+        source: a model or any SOURCE.
+        data: as for `finetune`, with the model's classes. The channels are then chosen by their effect on it, and
+            the model is mended and, unless `epochs` is 0, retrained with the whole one as its teacher.
+        out: a folder for the model, the figures before and after, and any run.
+        quiet: print no progress or notices.
+        **options: every flag of `jaxres prune`, such as `leave`, `criterion`, `soft` and `rounds`.
+    """
+    with console.quiet(quiet):
+        return pruned(source, options | {"data": data, "out": out})[0]
+
+
+def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    """The model and, if there is `out` or `data`, the figures that the command prints."""
+    began, given = time.monotonic(), {name: value for name, value in given.items() if value is not None}
+    about = {"command": recovery.typed("prune", [source], given)}
+    data, out = given.pop("data", None), given.pop("out", None)
+    trains = data is not None
+    with contextlib.suppress(JaxresError):  # The recipe says what is wrong with any other value.
+        if check(float, given.get("epochs", 1)) == 0:
+            trains, _ = False, given.pop("epochs")
+    refuse_unknown(given, Pruning, Hints, *config.GROUPS)
+    how = _checked(Pruning.of(given), given, data is not None, trains)
+    options = recovery.options_of({k: v for k, v in given.items() if k not in Pruning.model_fields}, "prune")
+
+    with finetuning.session(options, False) if data is not None else contextlib.nullcontext():
+        folder = finetuning.out_folder(out) if out is not None or data is not None else None
+        if folder:
+            start.refuse_inside(source, folder)
+            hosts.on_first(lambda: _refuse_occupied(folder, options.running.overwrite, trains, how.rounds))
+        with console.recording() as notices:
+            whole = models.checked(models.as_model(source, options.hints))
+            whole.require_graph("prune")
+            whole = whole.replace(variables=trees.cast(whole.variables, "float32"))
+            mend = None if data is None else Recovery.of(whole, data, options, about | {"start": notices})
+        whole, model, scores = mend.whole if mend else whole, mend.whole if mend else whole, {}
+        samples = mend.samples() if mend else []
+        for number in range(1, how.rounds + 1):
+            with console.recording() as said:
+                model = _cut(model, whole, how, number, samples, options.update.seed)
+            if mend and folder and trains:
+                notices += said
+                scores = {"cut": mend.score(model)}
+                own = folder / destination.PHASES / f"round{number}" if number < how.rounds else folder
+                run = mend.retrain(model, own, began, surgery=dict(how))
+                model, scores["after"] = run.model, run.metrics
+        if not folder:
+            return model, {}
+        if not trains:
+            scores = {"after": mend.score(model)} if mend else {}
+            hosts.on_first(lambda: models.save(model, folder, overwrite=options.running.overwrite))
+        facts = recovery.compare(whole, model, ({"before": mend.score(whole)} if mend else {}) | scores)
+        return model, recovery.conclude(folder, facts, began)
+
+
+def _checked(how: Pruning, given: dict[str, Any], has_data: bool, trains: bool) -> Pruning:
+    if sum(name in given for name in _BUDGETS) != 1:
+        raise JaxresError(
+            "Say how much stays with exactly one of --keep, --macs and --params, such as --keep 0.5."
+        )
+    idle = [
+        name
+        for name in given
+        if name not in (*Pruning.model_fields, *Hints.model_fields, "overwrite", "seed")
+    ]
+    for name in () if has_data else (*idle, *["criterion"] * (how.criterion == "fisher")):
+        raise JaxresError(f"{flag(name)} {given[name]} needs images. Pass --data DATA.")
+    if how.rounds > 1 and (how.soft or not trains):
+        raise JaxresError(
+            "--rounds cuts and retrains by turns. Pass --data, and leave out --soft and --epochs 0."
+        )
+    return how.model_copy(update={"criterion": how.criterion or ("fisher" if has_data else "l1")})
+
+
+def _refuse_occupied(folder: files.Path, overwrite: bool, trains: bool, rounds: int) -> None:
+    if not trains:
+        destination.check(folder, (), overwrite)
+    recovery.refuse_occupied(folder, overwrite, rounds > 1)
+
+
+def _cut(
+    model: Model, whole: Model, how: Pruning, number: int, samples: list[np.ndarray], seed: int
+) -> Model:
+    """One round. Each keeps the same share of what the one before it left."""
+    model, size, done = cutting.without_standardisation(model), model.preprocessing.size, number / how.rounds
+    coupling = channels.couple(model.require_graph("prune"), size)
+    scores = (
+        criteria.l1(model, coupling)
+        if how.criterion == "l1"
+        else criteria.fisher(model, coupling, samples, seed)
+    )
+    if not np.isfinite(scores).all():
+        raise JaxresError(
+            "The model's weights or logits are not finite. Check the weights, --mean and --std."
+        )
+    choice = choosing.Choice(coupling, scores, how.leave, how.multiple)
+    if how.keep:
+        counts = choice.evenly(how.keep**done * _shrinkage(coupling, whole))
+    else:
+        measure = "macs" if how.macs else "params"
+        cost = choosing.Cost.of(coupling, size, measure)
+        # The cost counts kernels alone. Other parameters shrink more slowly, so they are set aside in full.
+        rest = getattr(model, measure) - cost(choice.whole)
+        counts = choice.within(
+            cost, (how.macs or how.params or 1) ** done * getattr(whole, measure) - rest, cost
+        )
+    kept = choice.mask(counts)
+    model = mending.refit(model, coupling, kept, samples) if samples and how.refit else model
+    model = cutting.cut(model, coupling, kept, how.soft)
+    console.say(
+        f"{'Zeroed' if how.soft else 'Cut'} {(~kept).sum():,} of {len(kept):,} sets of tied channels, by "
+        f"{how.criterion}: {model.params / whole.params:.1%} of the parameters and "
+        f"{(model.macs or 0) / (whole.macs or 1):.1%} of the MACs stay."
+    )
+    return mending.recalibrate(model, samples) if samples else model
+
+
+def _shrinkage(coupling: channels.Coupling, whole: Model) -> np.ndarray:
+    """For each bundle, how many times wider it is in the whole model."""
+    original = channels.couple(whole.require_graph("prune"), whole.preprocessing.size)
+    return np.array(
+        [len(old) / len(new) for old, new in zip(original.bundles, coupling.bundles, strict=True)]
+    )
