@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jaxres.workflows.reading import read_tensors
     from jaxres.workflows.reports import report
     from jaxres.workflows.scoring import evaluate
+    from jaxres.workflows.splitting import split
     from jaxres.workflows.variables import average, cast, diff, drop, graft, rename, restore, select
 
 _HOMES = {
@@ -42,6 +43,7 @@ _HOMES = {
     "workflows.reading": ("read_tensors",),
     "workflows.reports": ("report",),
     "workflows.scoring": ("evaluate",),
+    "workflows.splitting": ("split",),
     "workflows.variables": ("average", "cast", "diff", "drop", "graft", "rename", "restore", "select"),
 }
 
@@ -76,6 +78,7 @@ __all__ = [
     "restore",
     "save",
     "select",
+    "split",
     "train",
 ]
 

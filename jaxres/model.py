@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres import settings
+from jaxres import settings, tables
 from jaxres.errors import JaxresError
 from jaxres.graph import calling, weights
 from jaxres.graph.graph import Graph
@@ -125,6 +125,11 @@ class Model:
         network = f"{len(self.graph.nodes)} layers" if self.graph else type(self.network).__name__
         head = "" if not self.graph else f", {self.num_classes} classes" if self.num_classes else ", no head"
         return f"Model({network}, {self.params:,} parameters{head}; input {self.preprocessing})"
+
+    def _repr_html_(self) -> str:
+        parts = weights.parts(self.graph, self.preprocessing.size) if self.graph else []
+        rows = [(part["path"], "x".join(map(str, part["output"])), f"{part['params']:,}") for part in parts]
+        return tables.as_html(repr(self), [("path", "output", "params")] * bool(rows) + rows)
 
     def _infer(self, batch: Any, paths: tuple[str, ...] | None, precision: str) -> dict[str, jax.Array]:
         batch = batch if isinstance(batch, jax.Array) else np.asarray(batch)

@@ -93,6 +93,10 @@ class Preprocessing:
         """The pixel that normalises to about zero, in the file's channel order."""
         return [min(max(round(value), 0), 255) for value in self.mean[:: -1 if self.channels == "bgr" else 1]]
 
+    def whole(self) -> "Preprocessing":
+        """The same without a crop, as an image with a mask needs it."""
+        return self.replace(crop=1.0, squash=True)
+
     def for_bands(self, bands: int) -> "Preprocessing":
         """The nearest preprocessing for another channel count. A new band gets the others' average."""
         if bands == self.bands:

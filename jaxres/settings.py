@@ -1,6 +1,7 @@
 """Typed settings. One class serves Python keywords, flags and the config file, with the same checks."""
 
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -186,6 +187,39 @@ class Pruning(Settings):
     rounds: Annotated[int, Field(gt=0, le=100)] = option(
         1, "N", "cut in this many steps, each with --epochs of retraining"
     )
+
+
+def _levels(value: Any) -> Any:
+    parts = re.split(r"[\s,\u2013-]+", value.strip()) if isinstance(value, str) else _listed(value)
+    counts = [int(part) if str(part).isdecimal() else 0 for part in parts]
+    if not 0 < len(counts) <= 3 or counts != sorted(counts) or counts[0] < 1 or counts[-1] < 2:
+        raise ValueError("give up to three numbers that do not fall and end in 2 or more, such as 1-2-2")
+    return counts
+
+
+class Splitting(Settings):
+    """The groups, and how they are found."""
+
+    groups: Annotated[Any, BeforeValidator(_levels)] = option(
+        (), "A-B-C", "groups in the last stage but one, the last stage and the classifier, such as 1-2-2"
+    )
+    grouping: Annotated[Literal["learned", "clustered", "random"], LowerCase] | None = option(
+        None, "NAME", "learned, clustered or random (default: the source's own assignments, or else learned)"
+    )
+    tree: Any = option(None, "FILE", "your own groups: JSON with nested lists of class names")
+    phase: Annotated[Literal["group", "cut"], LowerCase] | None = option(
+        None, "group|cut", "stop after learning the groups, or after the cut"
+    )
+    form: Annotated[Literal["softmax", "simplex"], LowerCase] = option(
+        "softmax", "softmax|simplex", "train the assignments' logits, or the assignments themselves"
+    )
+    gammas: Annotated[tuple[NotNegative, ...], Listed, Field(min_length=3, max_length=3)] | None = option(
+        None, "X", "weights of overlap, weight split and uniformity (default: 1, by the weights' size, 10)"
+    )
+    weighted: bool = option(True, "", "push the least split layers hardest")
+    freeze_scale: bool = option(True, "", "keep the scales of the split stages' norms while grouping")
+    boost: Positive = option(2.0, "X", "multiply the rate of the split layers")
+    group_epochs: Positive | None = option(None, "N", "passes for learning the groups (default: --epochs)")
 
 
 class Inference(Settings):

@@ -9,8 +9,9 @@ from jaxres.model import Model
 
 INCOMING = ".incoming"
 """Holds a whole copy of a new model while it replaces an old one."""
-SURGERY, WIDTHS, PHASES = "surgery.json", "widths.png", "phases"
-"""What pruning and splitting add to a folder: their figures, their plot, and the runs before the last."""
+SURGERY, PHASES = "surgery.json", "phases"
+PICTURES = ("widths.png", "weights.png", "classes.png", "assignments.png")
+"""What pruning and splitting add to a folder: their figures, the runs before the last, and these."""
 
 
 def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
@@ -33,7 +34,7 @@ def check(folder: files.Path, names: Collection[str], overwrite: bool) -> None:
             "which removes only what jaxres wrote."
         )
     ours = (*run_folder.NAMES * run, *(model_folder.MANIFEST, *model_folder.ITEMS) * model)
-    ours += (SURGERY, WIDTHS) * manifest.is_ours(folder / SURGERY)
+    ours += (SURGERY, *PICTURES) * manifest.is_ours(folder / SURGERY)
     if taken := [name for name in present if name in names and name not in ours]:
         raise JaxresError(
             f"{folder} holds {some(taken)}, which jaxres did not write and would have to replace. "
@@ -48,7 +49,7 @@ def _holds_phases(path: files.Path) -> bool:
 def clear(folder: files.Path) -> None:
     """Removes the run or the model that jaxres wrote into a folder."""
     if manifest.is_ours(folder / SURGERY):
-        for name in (WIDTHS, SURGERY):
+        for name in (*PICTURES, SURGERY):
             files.remove(folder / name)
     if run_folder.RunFolder(folder).exists():
         run_folder.RunFolder(folder).remove()

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jaxres
-from jaxres import console
+from jaxres import console, tables
 from jaxres.cli import flags
 from jaxres.errors import JaxresError, some
 from jaxres.settings import Hints
-from jaxres.surgery import tables
 from jaxres.workflows import inspection, options
 
 if TYPE_CHECKING:
@@ -41,6 +40,10 @@ def prune(source: str, **more: Any) -> Result:
     from jaxres.workflows import pruning
 
     return _of_surgery(pruning.pruned(source, more)[1])
+
+
+def split(source: str, **more: Any) -> Result:
+    return _of_surgery(jaxres.split(source, **more).metrics)
 
 
 def evaluate(source: str, data: str, **more: Any) -> Result:
@@ -128,9 +131,9 @@ def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_surgery(facts: dict[str, Any]) -> Result:
-    return (
-        facts,
-        f"{tables.as_text(tables.comparison(facts))}\n\nThe model and its report are in {facts['out']}.",
+    groups = [f"Group {number}: {some(names, 20)}" for number, names in enumerate(facts.get("groups", ()), 1)]
+    return facts, "\n".join(
+        [tables.as_text(tables.comparison(facts)), "", *groups, f"The model is in {facts['out']}."]
     )
 
 

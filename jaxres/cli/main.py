@@ -13,7 +13,7 @@ from typing import Any
 from jaxres import console
 from jaxres.cli import flags
 from jaxres.errors import HostLostError, JaxresError, suggestion
-from jaxres.settings import Hints, Inference, Layout, Predicting, Pruning
+from jaxres.settings import Hints, Inference, Layout, Predicting, Pruning, Splitting
 from jaxres.training import config
 from jaxres.version import __version__
 
@@ -44,6 +44,10 @@ _COMMANDS = {
     "prune": (
         "cut channels from any network, and with --data retrain it",
         "runs/flowers --macs 0.5 --data flowers/ --out runs/small",
+    ),
+    "split": (
+        "find groups of classes, and cut the upper layers into a branch for each",
+        "runs/cifar cifar10/ --groups 1-2-2 --out runs/tree",
     ),
     "report": ("write a run's HTML page again, or that of a run in progress", "runs/flowers"),
 }
@@ -101,7 +105,7 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     parser = flags.Parser(
         prog=f"jaxres {name}",
         description=description,
-        epilog=_PATHS * (name in ("finetune", "train", "prune")),
+        epilog=_PATHS * (name in ("finetune", "train", "prune", "split")),
     )
     add = parser.add_argument
     if name == "demo":
@@ -129,6 +133,13 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         add("--out", metavar="DIR", required=True, help="the folder of the new model, or of its run")
         add("--data", metavar="DATA", help="score, mend and retrain on this; --epochs 0 only mends")
         flags.add(parser, Pruning)
+    elif name == "split":
+        parser.usage = "jaxres split SOURCE DATA --groups 1-2-2 --out DIR [options]"
+        add("data", metavar="DATA", nargs="?", default=None, help=_DATA)
+        add("--out", metavar="DIR", required=True, help="the run's folder")
+        flags.add(parser, Splitting)
+    if name in ("prune", "split"):
+        add("--config", metavar="FILE", help="YAML or JSON with any of these options; flags win")
         for group in config.GROUPS[1:]:
             flags.add(parser, group, config.PYTHON_ONLY)
     elif name == "evaluate":

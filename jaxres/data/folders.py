@@ -110,27 +110,29 @@ def listing(folder: files.Path) -> Listing:
     return found
 
 
+def _kinds(name: str) -> set[str]:
+    words = re.findall("[a-z]+", name.casefold())
+    return {split for split, spellings in SPLITS.items() if set(words).intersection(spellings)}
+
+
+def are_splits(names: list[str]) -> bool:
+    """Whether some folders' names speak of training and others of validation or tests."""
+    met = set().union(*map(_kinds, names))
+    return "train" in met and len(met) > 1
+
+
 def _refuse_splits_as_classes(folder: files.Path, found: Listing) -> None:
     """Refuses layouts such as `seg_train/cats` beside `seg_test/cats`, and `cats/train` beside `cats/test`."""
-
-    def kinds(name: str) -> set[str]:
-        words = re.findall("[a-z]+", name.casefold())
-        return {split for split, spellings in SPLITS.items() if set(words).intersection(spellings)}
-
-    def are_splits(names: list[str]) -> bool:
-        met = set().union(*map(kinds, names))
-        return "train" in met and len(met) > 1
-
     levels = [name.split("/") for name in found.folders]
     tops = [parts[0] for parts in levels if len(parts) == 1]
     nested = sorted({parts[0] for parts in levels if len(parts) > 1})
     inner = sorted({parts[1] for parts in levels if len(parts) == 2})
-    if are_splits(nested) or (are_splits(tops) and all(map(kinds, tops))):
+    if are_splits(nested) or (are_splits(tops) and all(map(_kinds, tops))):
         raise JaxresError(
             f"The folders of {folder} ({some(tops)}) look like splits, not classes. Give the training one as "
             f"DATA, and the validation one with --val. {_LAYOUT}"
         )
-    if are_splits(inner) and all(map(kinds, inner)):
+    if are_splits(inner) and all(map(_kinds, inner)):
         raise JaxresError(
             f"The classes of {folder} hold {some(inner)}, which would be mixed. Put the splits first, as in "
             "photos/train/cats/1.jpg and photos/val/cats/2.jpg."

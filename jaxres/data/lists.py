@@ -36,7 +36,7 @@ def read(path: files.Path, layout: Layout, known: Collection[str] = ()) -> dict[
         return images.read_bytes(_joined(root, name))
 
     if all(isinstance(cell, str) and images.is_named(cell) for cell in table.labels):
-        return _pairs(path, table, root, fetch)
+        return _pairs(path, table, root, fetch, layout.skip_missing)
     labels, classes = _labels(path, table, layout.multi_label, known)
     listed = Examples(str(path), table.paths, labels, classes, fetch, True)
     if not table.splits:
@@ -49,15 +49,16 @@ def read(path: files.Path, layout: Layout, known: Collection[str] = ()) -> dict[
 
 
 def _pairs(
-    path: files.Path, table: tables.Table, root: files.Path, fetch: Callable[[str], bytes]
+    path: files.Path, table: tables.Table, root: files.Path, fetch: Callable[[str], bytes], skip: bool
 ) -> dict[str, Examples]:
     """A list whose labels are the files of masks."""
     masks = _existing(root, listed := list(map(str, table.labels)))
     if missing := [index for index, name in enumerate(masks) if not name]:
-        _report_missing(path, dataclasses.replace(table, paths=listed), root, missing, False)
+        _report_missing(path, dataclasses.replace(table, paths=listed), root, missing, skip and any(masks))
     parts: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name, mask, split in zip(table.paths, masks, table.splits or [""] * len(masks), strict=True):
-        parts[split][name] = mask
+        if mask:
+            parts[split][name] = mask
     return {
         split: mask_layouts.paired(f"{path} ({split})" if split else str(path), path.parent, pairs, fetch)
         for split, pairs in parts.items()

@@ -16,6 +16,7 @@ from jaxres.settings import Layout
 
 _IMAGES, _MASKS = ("images", "leftimg8bit"), ("masks", "labels", "annotations", "gtfine")
 _ENDINGS = re.compile(r"([-_](mask|labels?|gt|seg|leftimg8bit|gtfine_labelids))?\.\w+$")
+_CITYSCAPES_ENDINGS = ("_gtfine_labelids.png", "_gtcoarse_labelids.png")
 _CITYSCAPES = {
     **{7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light"},
     **{20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car"},
@@ -44,7 +45,7 @@ def paired(origin: str, near: files.Path, masks: Mapping[str, str], read: Callab
     def stored(name: str) -> tuple[str, bytes]:
         return masks[name], read(masks[name])
 
-    if not all(mask.casefold().endswith("_labelids.png") for mask in masks.values()):
+    if not all(mask.casefold().endswith(_CITYSCAPES_ENDINGS) for mask in masks.values()):
         return Masked.of(origin, list(masks), read, stored, _classes(near))
     table = np.full(IGNORE + 1, IGNORE)
     table[list(_CITYSCAPES)] = np.arange(len(_CITYSCAPES))
@@ -71,6 +72,11 @@ def _read(pictures: files.Path, masks: files.Path, layout: Layout) -> Masked:
     found = {name: by_key.get(key(name)) or by_key.get(name.casefold()) for name in names}
     if not names:
         raise JaxresError(f"{pictures} holds no images. Check the path.")
+    if folders.are_splits(tops := sorted({name.split("/")[0] for name in names if "/" in name})):
+        raise JaxresError(
+            f"The folders of {pictures} ({some(tops)}) look like splits, which would be mixed. Give the training "
+            "one as DATA, and the validation one with --val."
+        )
     if lacking := [name for name, mask in found.items() if not mask]:
         problem = (
             f"{len(lacking):,} of the {len(names):,} images in {pictures} have no mask: {some(lacking, 3)}."

@@ -18,7 +18,7 @@ class MaskReader(Reader):
     """Gives an image at the model's size, with its mask as a last band."""
 
     def __init__(self, examples: Masked, preprocessing: Preprocessing, budget: Budget | None = None) -> None:
-        super().__init__(examples.fetch, preprocessing, None, budget)
+        super().__init__(examples.fetch, preprocessing.whole(), None, budget)
         self._examples = examples
 
     def example(self, pixels: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:

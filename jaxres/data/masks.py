@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from jaxres.data import images
+from jaxres.data import images, labels
 from jaxres.data.examples import Examples
 from jaxres.errors import JaxresError, brief
 
@@ -126,7 +126,9 @@ class Masked(Examples):
 
     def numbered(self, classes: list[str]) -> "Masked":
         """A set without names of its own under these. As with a classes.txt, the value after the last is ignored."""
-        return dataclasses.replace(self, classes=classes, table=_table(len(classes), named=True))
+        return dataclasses.replace(
+            self, classes=classes, table=_table(len(classes), not labels.are_indices(classes))
+        )
 
     def relabelled(self, places: dict[str, int], classes: list[str]) -> "Masked":
         new = {index: places.get(name, _UNKNOWN) for index, name in enumerate(self.classes)}

@@ -165,6 +165,9 @@ def _columns(path: files.Path, rows: list[Row], layout: Layout) -> _Columns:
 def _image_and_mask(header: list[str], body: list[list[str]], named: dict[int, int]) -> list[int]:
     """The two columns of a list of pairs, or nothing. A file's name beside its path is no pair."""
     columns = sorted(i for i, count in named.items() if 2 * count > len(body) and i < len(body[0]))
+    others = (_plain(name) for i, name in enumerate(header) if i not in columns)
+    if any(name in names for name in others for names in _LABEL_NAMES):
+        return []
     cells = sorted((body[0][i].casefold() for i in columns), key=len)
     if len(columns) != 2 or cells[1].replace("\\", "/").endswith("/" + cells[0]) or cells[0] == cells[1]:
         return []

@@ -111,11 +111,27 @@ def open_source(location: files.Location, hints: Hints | None) -> Source:
             f"{label} holds a {saved.module}, which has no graph. Open it with jaxres.load(path, module=...)."
         )
         source = Source("jaxres", saved.bundle, saved.bundle, saved.graph, problem, structure=saved.structure)
+        source = _without_assignments(source)
     else:
         file = detect.open_tensors(_existing(path, location), hints is not None)
         source = _open_foreign(file, hints, label) if hints else _unknown(file, "")
         source = dataclasses.replace(source, lacking=file.lacking)
     return _with_hints(source, hints) if hints else source
+
+
+def _without_assignments(source: Source) -> Source:
+    """SplitNet's first phase trains parameters under `group`, which are no part of the network."""
+    graph, entries = source.graph, source.bundle.entries
+    own = {key: entry for key, entry in entries.items() if key.startswith("params/group/")}
+    if not own or not graph or any(name.split("/")[0] == "group" for name in graph.by_name):
+        return source
+    params = {name: child for name, child in source.structure["params"].items() if name != "group"}
+    return dataclasses.replace(
+        source,
+        bundle=dataclasses.replace(source.bundle, entries={k: v for k, v in entries.items() if k not in own}),
+        structure=source.structure | {"params": params},
+        others={key.removeprefix("params/"): entry for key, entry in own.items()},
+    )
 
 
 def _existing(path: files.Path, location: files.Location) -> files.Path:

@@ -1,5 +1,7 @@
 """The variables that a graph needs, and what it costs."""
 
+import collections
+import math
 from typing import Any
 
 import numpy as np
@@ -36,3 +38,14 @@ def count_macs(graph: Graph, size: tuple[int, int]) -> int:
     graph = graph.slice({main: main})
     shapes = graph.shapes(size)
     return sum(node.layer.macs(*(shapes[source] for source in node.inputs)) for node in graph.nodes)
+
+
+def parts(graph: Graph, size: tuple[int, int]) -> list[dict[str, Any]]:
+    """The output shape and the parameter count of each top-level path."""
+    counts: dict[str, int] = collections.Counter()
+    for key, weight in declared(graph, size).items():
+        counts[key.split("/")[1]] += math.prod(weight.shape) * (weight.collection == "params")
+    shapes = {
+        name.split("/")[0]: shape for name, shape in graph.shapes(size).items() if name in graph.by_name
+    }
+    return [{"path": path, "output": list(shape), "params": counts[path]} for path, shape in shapes.items()]

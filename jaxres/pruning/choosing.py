@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
@@ -91,17 +91,17 @@ class Choice:
         rounded = np.where(shares >= 1, self.whole, np.minimum(rounded, self.whole))
         return np.where(self._free, rounded, self.whole).astype(int)
 
-    def within(self, cost: Cost, budget: float, weight: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """The counts that meet a budget. Steps go where they lose the least score for the `weight` that they save.
+    def within(self, cost: Cost, budget: float) -> np.ndarray:
+        """The counts that meet a budget. Steps go where they lose the least score for the cost that they save.
 
         Where whole steps cannot come close to the budget, as in a tiny network, they are halved.
         """
         steps = self._steps
         while True:
-            counts = self._descend(cost, budget, weight, steps)
+            counts = self._descend(cost, budget, steps, self.whole, self._free)
             met, finest = cost(counts) <= budget, not self._may_refine or steps.max() == 1
             if met and (finest or cost(counts) >= _CLOSE * budget):
-                return counts
+                return self._closer(cost, budget, steps, counts)
             if finest:
                 raise JaxresError(
                     f"The network cannot go below {cost(counts) / budget:.3g} times the budget without an empty "
@@ -109,21 +109,36 @@ class Choice:
                 )
             steps = np.maximum(steps // 2, 1)
 
+    def _closer(self, cost: Cost, budget: float, steps: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """While much of the budget is unused, widens one bundle at the cost of the others."""
+        while cost(counts) < _CLOSE * budget:
+            tries = [
+                self._descend(
+                    cost, budget, steps, np.minimum(counts + steps * wider, self.whole), self._free & ~wider
+                )
+                for wider in np.eye(len(counts), dtype=bool)[counts < self.whole]
+            ]
+            better = [own for own in tries if cost(counts) < cost(own) <= budget]
+            if not better:
+                break
+            counts = max(better, key=lambda own: float(cost(own)))
+        return counts
+
     def _descend(
-        self, cost: Cost, budget: float, weight: Callable[[np.ndarray], np.ndarray], steps: np.ndarray
+        self, cost: Cost, budget: float, steps: np.ndarray, start: np.ndarray, free: np.ndarray
     ) -> np.ndarray:
-        counts = self.whole.copy()
+        counts = start.copy()
 
         def best(wanted: np.ndarray, allowed: np.ndarray, sign: int) -> int:
-            """The bundle whose move to `wanted` changes the score least, or with a sign of -1 most, for its weight."""
-            saved = np.abs(weight(counts + np.diag(wanted - counts)) - weight(counts))
+            """The bundle whose move to `wanted` changes the score least, or with a sign of -1 most, for its cost."""
+            saved = np.abs(cost(counts + np.diag(wanted - counts)) - cost(counts))
             lost = [abs(sums[a] - sums[b]) for sums, a, b in zip(self._sums, counts, wanted, strict=True)]
             return int(np.where(allowed, sign * np.array(lost) / np.maximum(saved, 1e-9), np.inf).argmin())
 
         while cost(counts) > budget:
             fewer = np.maximum((counts - 1) // steps * steps, np.minimum(steps, counts))
             after = cost(counts + np.diag(fewer - counts))
-            allowed = self._free & (after < cost(counts))
+            allowed = free & (after < cost(counts))
             if not allowed.any():
                 return counts
             for preferred in (after >= _CLOSE * budget, fewer >= _LEAST_SHARE * self.whole):

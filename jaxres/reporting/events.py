@@ -3,9 +3,11 @@
 The files are written whole and never appended to, which object stores cannot do, and on the loop's own thread.
 """
 
+import base64
 import io
 import struct
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from tensorboardX.proto import event_pb2, summary_pb2
 from jaxres import files
 from jaxres.formats.readers.tf_table import checksum
 from jaxres.pictures import visible
+from jaxres.surgery import trees
+from jaxres.training import devices
 from jaxres.training.progress import Record, Watcher
 
 _SECONDS_BETWEEN_WRITES = 10
@@ -23,9 +27,13 @@ _COLUMNS, _TILE = 4, 128
 
 
 class EventLog(Watcher):
-    """Logs every record's figures, and the augmented images of the first step and after each validation."""
+    """Logs every record's figures, and the augmented images of the first step and after each validation.
 
-    def __init__(self, folder: files.Path) -> None:
+    At those steps it also logs what `pictures` draws from the variables by key: PNG in base64, by name.
+    """
+
+    def __init__(self, folder: files.Path, pictures: Callable[[Any], dict[str, str]] | None = None) -> None:
+        self._pictures = pictures
         self._folder, self._wants_images, self._written = folder, True, time.monotonic()
         self._begin_file()
 
@@ -36,9 +44,11 @@ class EventLog(Watcher):
     def before_step(self, step: int, images: np.ndarray, state: Any) -> None:
         if self._wants_images:
             self._wants_images = False
-            self._add(
-                step=step, summary=summary_pb2.Summary(value=[{"tag": "inputs", "image": _sheet(images)}])
-            )
+            self._add_pictures(step, state, {"inputs": _sheet(images)})
+
+    def after_last_step(self, step: int, state: Any) -> None:
+        if self._pictures:
+            self._add_pictures(step, state, {})
 
     def record(self, record: Record) -> None:
         part = "val" if "val" in record else "train"
@@ -63,6 +73,12 @@ class EventLog(Watcher):
         if len(self._data) > _LARGEST_FILE:
             self._begin_file()
 
+    def _add_pictures(self, step: int, state: Any, more: dict[str, bytes]) -> None:
+        drawn = self._pictures(trees.flatten(devices.fetch(state.variables))) if self._pictures else {}
+        shown = more | {f"groups/{name}": base64.b64decode(png) for name, png in drawn.items()}
+        values = [{"tag": tag, "image": _image(png)} for tag, png in shown.items()]
+        self._add(step=step, summary=summary_pb2.Summary(value=values))
+
     def _begin_file(self) -> None:
         self._path, self._data = self._folder / f"events.out.tfevents.{time.time():.6f}.jaxres", bytearray()
         self._add(file_version="brain.Event:2")
@@ -73,7 +89,7 @@ class EventLog(Watcher):
             self._data += part + struct.pack("<I", checksum(part))
 
 
-def _sheet(images: np.ndarray) -> dict[str, Any]:
+def _sheet(images: np.ndarray) -> bytes:
     """The first images of a batch side by side."""
     shown = images[: _COLUMNS**2]
     sheet = Image.new("RGB", (_TILE * min(len(shown), _COLUMNS), _TILE * -(-len(shown) // _COLUMNS)))
@@ -81,9 +97,9 @@ def _sheet(images: np.ndarray) -> dict[str, Any]:
         row, column = divmod(index, _COLUMNS)
         sheet.paste(visible(image).resize((_TILE, _TILE)), (column * _TILE, row * _TILE))
     sheet.save(encoded := io.BytesIO(), "PNG", compress_level=1)
-    return {
-        "height": sheet.height,
-        "width": sheet.width,
-        "colorspace": 3,
-        "encoded_image_string": encoded.getvalue(),
-    }
+    return encoded.getvalue()
+
+
+def _image(png: bytes) -> dict[str, Any]:
+    width, height = Image.open(io.BytesIO(png)).size
+    return {"height": height, "width": width, "colorspace": 3, "encoded_image_string": png}

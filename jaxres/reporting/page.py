@@ -6,9 +6,8 @@ from typing import Any
 
 import jinja2
 
-from jaxres import console
+from jaxres import console, tables
 from jaxres.reporting import overlays, plots
-from jaxres.surgery import tables
 
 _MOST_IN_A_GRID = 25
 _MOST_CLASS_ROWS = 2000

@@ -60,7 +60,7 @@ def confusion(cells: list[list[int]], count: int) -> tuple[str, int]:
         shown, label="share of the row's images", format=ticker.PercentFormatter(1, 0), shrink=0.8
     )
     axes.set(xlabel="predicted class number", ylabel="true class number")
-    return _png(figure), span
+    return png(figure), span
 
 
 def widths(before: Sequence[int], after: Sequence[int]) -> str:
@@ -73,7 +73,7 @@ def widths(before: Sequence[int], after: Sequence[int]) -> str:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
-    return _png(figure)
+    return png(figure)
 
 
 def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: bool) -> str:
@@ -91,9 +91,10 @@ def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: 
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     if len(lines) > 1:
         axes.legend(frameon=False, loc="lower right" if percent else "upper right")
-    return _png(figure)
+    return png(figure)
 
 
-def _png(figure: Any) -> str:
+def png(figure: Any) -> str:
+    """A figure as PNG in base64."""
     figure.savefig(encoded := io.BytesIO(), format="png", dpi=150)
     return base64.b64encode(encoded.getvalue()).decode()

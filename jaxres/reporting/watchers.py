@@ -13,13 +13,15 @@ from jaxres.training.config import Watching
 from jaxres.training.progress import Record, Watcher
 
 
-def of(watching: Watching, folder: files.Path) -> list[Watcher]:
-    """`folder` is where TensorBoard's files go."""
+def of(
+    watching: Watching, folder: files.Path, pictures: Callable[[Any], dict[str, str]] | None
+) -> list[Watcher]:
+    """`folder` is where TensorBoard's files go, with any `pictures` of the variables."""
     found: list[Watcher] = [_Calling(_say)] * bool(watching.log_every)
     if watching.tensorboard:
         from jaxres.reporting.events import EventLog
 
-        found.append(EventLog(folder))
+        found.append(EventLog(folder, pictures))
     if watching.profile:
         found.append(_Profile(min(watching.profile), max(watching.profile), folder))
     return found + ([_Calling(watching.callback)] if watching.callback else [])

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxres import paths
+from jaxres import paths, tables
 from jaxres.errors import some
-from jaxres.surgery import tables, trees, wiring
+from jaxres.surgery import trees, wiring
 from jaxres.surgery.tensors import Bundle, is_training_state
 
 

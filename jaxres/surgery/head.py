@@ -18,6 +18,8 @@ from jaxres.surgery import classes as class_names
 from jaxres.surgery import trees
 
 _NEW_ROW_STD = 0.01
+FEATURES = "features"
+"""In a split network, the path of what the branches of its classifier read."""
 
 
 def with_graph(model: Model, graph: Graph, changed: Mapping[str, Any] | None = None, **more: Any) -> Model:
@@ -61,7 +63,7 @@ def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -
     count = len(names) if names else int(classes)  # type: ignore[arg-type]
     shared = class_names.find(names, model.classes) if names and model.classes else {}
     if not classifiers(graph):
-        graph, shared = _add_head(graph), {}
+        graph, shared = _add_head(graph.slice({FEATURES: FEATURES}) if FEATURES in graph.taps else graph), {}
     heads = classifiers(graph)
     graph = graph.with_nodes(*(node.changed(features=count) for node in heads))
 

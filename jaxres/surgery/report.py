@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
-from jaxres import paths
+from jaxres import paths, tables
 from jaxres.errors import JaxresError, some
-from jaxres.surgery import tables
 
 TAKEN = ("loaded", "renamed", "cast", "adapted")
 STATUSES = (*TAKEN, "skipped", "missing", "unused", "shape clash", "training state")

@@ -143,7 +143,9 @@ class Objective(Settings):
     )
     balance: bool = option(False, "", "draw every class equally often")
     teacher: Any = option(None, "SOURCE", "distil from this model, which must have the data's classes")
-    distill: Share = option(0.5, "FRACTION", "the teacher's share of the loss")
+    distill: Annotated[float, Field(ge=0, le=1)] = option(
+        0.5, "FRACTION", "the teacher's share of the loss; 0 for no teacher"
+    )
     temperature: Positive = option(2.0, "T", "softens the teacher's and the student's logits")
 
 

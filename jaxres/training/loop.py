@@ -112,6 +112,8 @@ class Loop:
                 if self._note:
                     show(progress.step * images, self._note)
                 self._validate_and_save()
+            for watcher in self._watchers:
+                watcher.after_last_step(progress.step, self.state)
             self._end()
 
     def _end_here(self, reason: str) -> None:
@@ -192,7 +194,7 @@ class Loop:
         progress.history.append({"step": progress.step, "epoch": epoch, "train": training, "val": metrics})
         best = progress.record(progress.best_step)
         improved = not best or (metrics[main], -metrics["loss"]) > (best["val"][main], -best["val"]["loss"])
-        if improved:
+        if improved or plan.updater.task.ends_best:
             progress.best_step, self.best = progress.step, devices.fetch(variables)
             self.best_scores = None if plan.val_batches else scores
         self._tell(progress.history[-1])

@@ -21,6 +21,9 @@ class Watcher:
     def record(self, record: Record) -> None:
         """A log or a validation was made."""
 
+    def after_last_step(self, step: int, state: Any) -> None:
+        """No further step will be made for now."""
+
     def close(self) -> None:
         """Training has ended, in any way."""
 

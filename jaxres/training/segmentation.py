@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,9 @@ class Segmentation(Classification):
 
     classes: tuple[str, ...] = ()
 
-    main: ClassVar[str] = "miou"
+    @property
+    def main(self) -> str:
+        return "miou"
 
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
         logits = plain.widen(outputs.get("coarse_logits", outputs["logits"]))

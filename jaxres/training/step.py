@@ -118,6 +118,9 @@ class Updater:
         if self.update.clip:
             grads = jax.tree.map(lambda grad: grad * jnp.minimum(1, self.update.clip / norm), grads)
 
+        steps = {key: metrics.get("lr", 0) * self.multipliers[key] for key in grads}
+        grads = dict(self.task.steer(grads, flat, steps))
+
         # The optimiser sees the whole tree, as a user's own expects, but only trained leaves take its updates.
         params = {"params": state.variables["params"]}
         whole = trees.update(jax.tree.map(jnp.zeros_like, params), grads)["params"]
@@ -127,7 +130,7 @@ class Updater:
             key: (old + self.multipliers[key] * updates[key]).astype(old.dtype)
             for key, old in trained.items()
         }
-        flat |= changed | shared | moved
+        flat |= changed | shared | dict(self.task.project(moved))
 
         keep = jnp.minimum(self.update.ema or 0, (1 + state.step) / (10 + state.step))
         average = {
@@ -191,7 +194,8 @@ class Updater:
                 self.model.network, variables, images, key, self.computation.remat
             )
             with options.using(dataclasses.replace(how, kernels=False)):  # A user's loss may run any network.
-                metrics = self.task.loss(outputs, prepared)
+                metrics = self.task.loss(outputs, prepared) | self.task.penalties(trees.flatten(variables))
+            metrics["loss"] += metrics.pop("penalty", 0)
             return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)
 
         with options.using(how), precisions.products(self.precision):

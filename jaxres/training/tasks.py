@@ -20,8 +20,13 @@ Arrays = Mapping[str, jax.Array]
 class Task(abc.ABC):
     """All methods but `summarize` run on one device, on its part of a batch."""
 
-    main: ClassVar[str]
-    """The metric by which the best model is chosen. Higher is better."""
+    ends_best: ClassVar[bool] = False
+    """Whether the newest model always counts as the best."""
+
+    @property
+    @abc.abstractmethod
+    def main(self) -> str:
+        """The metric by which the best model is chosen. Higher is better."""
 
     @property
     def constants(self) -> Any:
@@ -31,6 +36,18 @@ class Task(abc.ABC):
     def prepare(self, constants: Any, batch: Arrays) -> Arrays:
         """The batch with whatever `loss` needs that has no gradient."""
         return batch
+
+    def penalties(self, variables: Arrays) -> dict[str, jax.Array]:
+        """`penalty`, which is added to the loss, and any other figures to show, from the variables by key."""
+        return {}
+
+    def steer(self, gradients: Arrays, variables: Arrays, rates: Mapping[str, Any]) -> Arrays:
+        """The gradients that the optimiser is to get, by key."""
+        return gradients
+
+    def project(self, moved: Arrays) -> Arrays:
+        """The parameters after an update, made valid again."""
+        return moved
 
     @abc.abstractmethod
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
@@ -68,7 +85,9 @@ class Classification(Task):
     teacher: Teacher | None = None
     aux_weights: tuple[float, ...] = (0.4,)
 
-    main: ClassVar[str] = "top1"
+    @property
+    def main(self) -> str:
+        return "top1"
 
     @property
     def constants(self) -> Any:
@@ -158,7 +177,9 @@ class MultiLabel(Classification):
     any of its classes. Labels come as `Examples` has them; `own_loss` gets a row of 0 and 1 for each image.
     """
 
-    main: ClassVar[str] = "map"
+    @property
+    def main(self) -> str:
+        return "map"
 
     def _losses(self, name: str, logits: jax.Array, labels: jax.Array) -> Any:
         flags = _flags(logits, labels).astype(logits.dtype)

@@ -111,7 +111,7 @@ def for_model(found: Examples, model: Model) -> Examples:
 
 def _with_classes(train: Examples) -> Examples:
     classes = train.present()
-    if isinstance(train, Masked) and len(classes) < 2:
+    if isinstance(train, Masked) and np.count_nonzero(train.counts()) < 2:
         raise JaxresError(
             f"The masks of {train.origin} have only one class, as 255 marks pixels to ignore. If it is your "
             "foreground, save it as 1."

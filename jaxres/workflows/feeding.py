@@ -87,9 +87,7 @@ def for_stream(options: Options, stream: Stream) -> Options:
             "the options that count epochs; or give a list of the batches."
         )
     size = -(-len(stream.first["label"]) // jax.local_device_count()) * jax.device_count()
-    return dataclasses.replace(
-        options, recipe=options.recipe.model_copy(update={"batch_size": options.recipe.batch_size or size})
-    )
+    return options.with_defaults({"batch_size": size, "small_first": 0.0})
 
 
 def _mixing(options: Options) -> Mixing:

@@ -49,7 +49,7 @@ def finetune(
     Returns:
         The run, with its best `model` and that model's validation `metrics`.
     """
-    keywords = _keywords(config, {"source": source, "data": data, "out": out, **options})
+    keywords = with_config(config, {"source": source, "data": data, "out": out, **options})
     return run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
 
 
@@ -74,7 +74,7 @@ def train(
     """
     if model is not None and _is_network(data) and not _is_network(model):
         data, model = model, data
-    keywords = _keywords(config, {"data": data, "model": model, "out": out, **options})
+    keywords = with_config(config, {"data": data, "model": model, "out": out, **options})
     if "source" in keywords:
         raise JaxresError("train starts from random weights, so it takes no --from. Use finetune.")
     if not isinstance(keywords.get("model"), Model | str):
@@ -86,7 +86,8 @@ def _is_network(value: Any) -> bool:
     return isinstance(value, Model) or (isinstance(value, str) and catalog.knows(value))
 
 
-def _keywords(config: files.Location | None, given: dict[str, Any]) -> dict[str, Any]:
+def with_config(config: files.Location | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that are not None, over those of a config file."""
     return (read_config(config) if config else {}) | {k: v for k, v in given.items() if v is not None}
 
 

@@ -25,6 +25,7 @@ def predictions(
         raise JaxresError(f"{settings.flag(option)} is not for a segmentation network. Leave it out.")
     if model.num_classes > len(overlays.PALETTE):
         raise JaxresError("A mask holds at most 256 classes. Call the model itself for its logits.")
+    model = model.replace(preprocessing=model.preprocessing.whole())
     targets = _targets(items, files.locate(out), wanted.overwrite) if out else None
 
     def read(index: int) -> np.ndarray | images.BadImageError:

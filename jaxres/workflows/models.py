@@ -1,5 +1,6 @@
 """Getting a model, and putting one away."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -56,9 +57,26 @@ def as_model(source: Model | files.Location, hints: Hints) -> Model:
     return with_hints(source, hints) if isinstance(source, Model) else _network_of(announced(source, hints))
 
 
+def with_assignments(source: Model | files.Location, hints: Hints) -> tuple[Model, dict[str, np.ndarray]]:
+    """A model, and the `group/...` tensors that SplitNet's first phase left beside it."""
+    if isinstance(source, Model):
+        return checked(with_hints(source, hints)), {}
+    opened = announced(source, hints)
+    own = {path: entry for path, entry in opened.others.items() if path.startswith("group/")}
+    others = {path: entry for path, entry in opened.others.items() if path not in own}
+    model = checked(_network_of(dataclasses.replace(opened, others=others)))
+    return model, {
+        path: np.asarray(entry.read()) for path, entry in own.items() if not is_training_state(path)
+    }
+
+
 def with_hints(model: Model, hints: Hints) -> Model:
     """The model with each hint in place of what it overrides."""
     model = model.replace(preprocessing=apply_hints.preprocessing(model.preprocessing, hints))
+    if model.graph and model.segments:  # A mask covers the whole image.
+        if hints.crop not in (None, 1):
+            raise JaxresError("A segmentation network sees whole images. Leave out --crop.")
+        model = model.replace(preprocessing=model.preprocessing.whole())
     if hints.classes is None:
         return model
     return model.replace(classes=apply_hints.classes(hints.classes, model.num_classes))
@@ -81,8 +99,6 @@ def create(
     module, size = catalog.build(name, settings.check(settings.Whole, num_classes, "num_classes"), **own)
     graph = trace(module, settings.check(settings.Count, in_channels, "in_channels"))
     preprocessing = Preprocessing((size, size), crop=0.875 if size > 32 else 1.0).for_bands(in_channels)
-    if "coarse_logits" in graph.outputs:
-        preprocessing = preprocessing.replace(crop=1.0, squash=True)
     variables = jax.device_put(weights.random_variables(graph, preprocessing.size, seed))
     return with_hints(Model(graph, variables, preprocessing), Hints.of(options))
 

@@ -34,6 +34,8 @@ def teacher(model: Model, options: Options) -> Teacher | None:
                 f"{settings.flag(name)} has no effect without a teacher. Pass --teacher SOURCE."
             )
         return None
+    if not objective.distill:
+        return None
     loaded = models.checked(models.as_model(objective.teacher, Hints()))
     columns = teachers.columns(loaded, model)
     # A teacher of the student's own size gains nothing from enlarging the smaller training crops.

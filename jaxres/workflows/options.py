@@ -16,7 +16,7 @@ from jaxres.training import config
 _MOST_CONFIG_BYTES = 1_000_000
 _NEGATED = {
     name
-    for group in (*config.GROUPS, Hints)
+    for group in (*config.GROUPS, Hints, settings.Pruning, settings.Splitting)
     for name, field in group.model_fields.items()
     if field.default is not False
 }
@@ -48,10 +48,14 @@ class Options:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
         """The options with these values for those that were left out."""
+        given = {name for group in vars(self).values() for name in group.model_fields_set}
+        return self.changed({name: value for name, value in defaults.items() if name not in given})
+
+    def changed(self, values: Mapping[str, Any]) -> "Options":
+        """The options with these values, which are not checked."""
 
         def filled(group: settings.Settings) -> Any:
-            unset = type(group).model_fields.keys() - group.model_fields_set
-            return group.model_copy(update={name: defaults[name] for name in unset & defaults.keys()})
+            return group.model_copy(update={k: v for k, v in values.items() if k in type(group).model_fields})
 
         return Options(*map(filled, vars(self).values()))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import jax
@@ -15,13 +15,34 @@ from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, brief, some
 from jaxres.model import Model
 from jaxres.training import identity, optimizers, rates
+from jaxres.training.config import Recipe
 from jaxres.training.evaluation import Evaluation
 from jaxres.training.loop import Plan
 from jaxres.training.step import Updater
+from jaxres.training.tasks import Task
 from jaxres.workflows import feeding, objectives, recipes
 from jaxres.workflows.options import Options
 
 _LOGS, _LONGEST_LOG = 100, 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Surgery:
+    """What pruning or splitting adds to a run.
+
+    Attributes:
+        identity: the options that made the model.
+        factors: on the rate of some parameters, by key, for the settled recipe.
+        task: makes the run's task from the usual one.
+        pictures: draws the variables for TensorBoard.
+        stands: once finished, the run is not overwritten, since a later one has yet to end.
+    """
+
+    identity: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    factors: Callable[[Recipe], dict[str, float]] = lambda _: {}
+    task: Callable[[Task], Task] = lambda task: task
+    pictures: Callable[[Any], dict[str, str]] | None = None
+    stands: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +58,7 @@ class Planned:
     identity: dict[str, Any]
     summary: str
     feed: feeding.Feed
+    surgery: Surgery
 
 
 def plan(
@@ -45,15 +67,16 @@ def plan(
     sets: tuple[Examples | Stream, Examples | list[Batch]],
     given: Options,
     scratch: bool,
-    surgery: Mapping[str, Any] | None = None,
+    surgery: Surgery | None = None,
 ) -> Planned:
-    """Checks the options against the model, and only then reads the images. `surgery` made the model."""
+    """Checks the options against the model, and only then reads the images."""
+    surgery = surgery or Surgery()
     given = feeding.for_stream(given, sets[0]) if isinstance(sets[0], Stream) else given
     options = recipes.settle(given, model, scratch)
     recipe, update, running = options.recipe, options.update, options.running
     rates.first_steps(model, update, dict.fromkeys(recipe.unfreeze, 0))
     factor = recipes.new_head_factor(recipe, given.recipe)
-    multipliers = rates.multipliers(model, update, dict.fromkeys(new_head, factor))
+    multipliers = rates.multipliers(model, update, dict.fromkeys(new_head, factor) | surgery.factors(recipe))
     teacher = objectives.teacher(model, options)
 
     feed, validation, validation_digest = feeding.feeds(model, *sets, options)
@@ -69,7 +92,7 @@ def plan(
     if isinstance(optimizer, str):
         rate = optimizers.schedule(recipe, steps, epoch)
         optimizer = optimizers.build(model, recipe, rate, first_steps)
-    task = objectives.task(model, options, feed.counts, teacher)
+    task = surgery.task(objectives.task(model, options, feed.counts, teacher))
     updater = Updater(
         model, task, optimizer, first_steps, multipliers, update, options.computation, True, rate=rate
     )
@@ -88,7 +111,9 @@ def plan(
         batch_size=batch_size,
         steps=steps,
         epoch=epoch,
-        validations=recipes.affordable(recipe, pauses, steps * batch_size, validation.count or 1),
+        validations=pauses
+        if scratch
+        else recipes.affordable(recipe, pauses, steps * batch_size, validation.count or 1),
         checkpoints=pauses,
         checkpoint_every=running.checkpoint_every,
         keep=max(running.keep_checkpoints or 0, 2),
@@ -102,7 +127,7 @@ def plan(
         "teacher": objectives.digest(teacher),
         "factor on a new head's rate": round(multipliers[new_head[0]], 3) if new_head else None,
     }
-    return Planned(made, options, own | dict(surgery or {}), _summary(made, options, feed), feed)
+    return Planned(made, options, own | dict(surgery.identity), _summary(made, options, feed), feed, surgery)
 
 
 def _summary(plan: Plan, options: Options, feed: feeding.Feed) -> str:

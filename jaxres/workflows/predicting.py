@@ -103,7 +103,8 @@ def _layer(model: Model, wanted: Predicting) -> str | None:
         return None
     graph = model.require_graph("give features")
     heads = head.classifiers(graph)
-    return wanted.layer or (heads[0].inputs[0] if heads else next(iter(graph.outputs)))
+    end = graph.taps.get(head.FEATURES) or next(iter(graph.outputs))
+    return wanted.layer or (heads[0].inputs[0] if heads else end)
 
 
 def _prediction(model: Model, name: Any, logits: np.ndarray, top_k: int | None) -> dict[str, Any]:

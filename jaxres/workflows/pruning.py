@@ -4,18 +4,19 @@ import contextlib
 import time
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxres import console, files
-from jaxres.checkpoint import destination
 from jaxres.errors import JaxresError
 from jaxres.graph import channels
 from jaxres.model import Model
 from jaxres.pruning import choosing, criteria, cutting, mending
-from jaxres.settings import Hints, Pruning, check, flag, refuse_unknown
+from jaxres.settings import Hints, Pruning, flag, refuse_unknown
 from jaxres.surgery import trees
 from jaxres.training import config, hosts
-from jaxres.workflows import finetuning, models, recovery, start
+from jaxres.workflows import finetuning, models, recovery
+from jaxres.workflows.planning import Surgery
 from jaxres.workflows.recovery import Recovery
 
 _BUDGETS = ("keep", "macs", "params")
@@ -45,13 +46,10 @@ def prune(
 
 def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     """The model and, if there is `out` or `data`, the figures that the command prints."""
-    began, given = time.monotonic(), {name: value for name, value in given.items() if value is not None}
-    about = {"command": recovery.typed("prune", [source], given)}
+    began, given = time.monotonic(), finetuning.with_config(given.pop("config", None), given)
+    about: dict[str, Any] = {"command": recovery.typed("prune", [source], given)}
     data, out = given.pop("data", None), given.pop("out", None)
-    trains = data is not None
-    with contextlib.suppress(JaxresError):  # The recipe says what is wrong with any other value.
-        if check(float, given.get("epochs", 1)) == 0:
-            trains, _ = False, given.pop("epochs")
+    trains = not recovery.asks_for_no_training(given) and data is not None
     refuse_unknown(given, Pruning, Hints, *config.GROUPS)
     how = _checked(Pruning.of(given), given, data is not None, trains)
     options = recovery.options_of({k: v for k, v in given.items() if k not in Pruning.model_fields}, "prune")
@@ -59,23 +57,30 @@ def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model
     with finetuning.session(options, False) if data is not None else contextlib.nullcontext():
         folder = finetuning.out_folder(out) if out is not None or data is not None else None
         if folder:
-            start.refuse_inside(source, folder)
-            hosts.on_first(lambda: _refuse_occupied(folder, options.running.overwrite, trains, how.rounds))
+            first = "round1" if how.rounds > 1 else None
+            hosts.on_first(lambda: recovery.refuse_occupied(folder, source, options, trains, first))
         with console.recording() as notices:
             whole = models.checked(models.as_model(source, options.hints))
             whole.require_graph("prune")
             whole = whole.replace(variables=trees.cast(whole.variables, "float32"))
-            mend = None if data is None else Recovery.of(whole, data, options, about | {"start": notices})
-        whole, model, scores = mend.whole if mend else whole, mend.whole if mend else whole, {}
+            about["start"] = notices
+            mend = (
+                Recovery.of(whole, data, options, about, folder, began)
+                if folder and data is not None
+                else None
+            )
+        model = whole = mend.whole if mend else whole
+        scores: dict[str, Any] = {}
         samples = mend.samples() if mend else []
         for number in range(1, how.rounds + 1):
             with console.recording() as said:
                 model = _cut(model, whole, how, number, samples, options.update.seed)
-            if mend and folder and trains:
+            if mend and trains:
                 notices += said
                 scores = {"cut": mend.score(model)}
-                own = folder / destination.PHASES / f"round{number}" if number < how.rounds else folder
-                run = mend.retrain(model, own, began, surgery=dict(how))
+                run = mend.retrain(
+                    model, Surgery(dict(how)), f"round{number}" if number < how.rounds else None
+                )
                 model, scores["after"] = run.model, run.metrics
         if not folder:
             return model, {}
@@ -105,12 +110,6 @@ def _checked(how: Pruning, given: dict[str, Any], has_data: bool, trains: bool) 
     return how.model_copy(update={"criterion": how.criterion or ("fisher" if has_data else "l1")})
 
 
-def _refuse_occupied(folder: files.Path, overwrite: bool, trains: bool, rounds: int) -> None:
-    if not trains:
-        destination.check(folder, (), overwrite)
-    recovery.refuse_occupied(folder, overwrite, rounds > 1)
-
-
 def _cut(
     model: Model, whole: Model, how: Pruning, number: int, samples: list[np.ndarray], seed: int
 ) -> Model:
@@ -122,6 +121,7 @@ def _cut(
         if how.criterion == "l1"
         else criteria.fisher(model, coupling, samples, seed)
     )
+    scores = hosts.on_first(lambda: scores) if samples else scores  # Hosts can differ in the last bits.
     if not np.isfinite(scores).all():
         raise JaxresError(
             "The model's weights or logits are not finite. Check the weights, --mean and --std."
@@ -134,9 +134,7 @@ def _cut(
         cost = choosing.Cost.of(coupling, size, measure)
         # The cost counts kernels alone. Other parameters shrink more slowly, so they are set aside in full.
         rest = getattr(model, measure) - cost(choice.whole)
-        counts = choice.within(
-            cost, (how.macs or how.params or 1) ** done * getattr(whole, measure) - rest, cost
-        )
+        counts = choice.within(cost, (how.macs or how.params or 1) ** done * getattr(whole, measure) - rest)
     kept = choice.mask(counts)
     model = mending.refit(model, coupling, kept, samples) if samples and how.refit else model
     model = cutting.cut(model, coupling, kept, how.soft)
@@ -145,12 +143,16 @@ def _cut(
         f"{how.criterion}: {model.params / whole.params:.1%} of the parameters and "
         f"{(model.macs or 0) / (whole.macs or 1):.1%} of the MACs stay."
     )
-    return mending.recalibrate(model, samples) if samples else model
+    if not samples:
+        return model
+    mended = jax.device_get(mending.recalibrate(model, samples).variables)
+    return model.replace(variables=jax.device_put(hosts.on_first(lambda: mended)))
 
 
 def _shrinkage(coupling: channels.Coupling, whole: Model) -> np.ndarray:
     """For each bundle, how many times wider it is in the whole model."""
     original = channels.couple(whole.require_graph("prune"), whole.preprocessing.size)
-    return np.array(
-        [len(old) / len(new) for old, new in zip(original.bundles, coupling.bundles, strict=True)]
-    )
+    ratios = np.ones(coupling.count)
+    for name, units in coupling.units.items():
+        ratios[units] = len(original.units[name]) / len(units)
+    return np.array([ratios[bundle[0]] for bundle in coupling.bundles])

@@ -1,5 +1,6 @@
 """What pruning and splitting share: the data, the runs that follow a cut, and the figures before and after."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxres import console, files
+from jaxres import console, files, settings
 from jaxres.checkpoint import destination, run_folder
 from jaxres.data import loader, passes, streams
 from jaxres.data.examples import Examples
@@ -20,12 +21,14 @@ from jaxres.errors import JaxresError
 from jaxres.graph import channels
 from jaxres.model import Model
 from jaxres.settings import Inference
-from jaxres.training import hosts, identity
+from jaxres.surgery import trees
+from jaxres.training import hosts, identity, optimizers
 from jaxres.training.config import Start
-from jaxres.workflows import datasets, finetuning, planning, recipes, reports, runs, scoring
+from jaxres.workflows import datasets, finetuning, planning, recipes, reports, runs, scoring, start
 from jaxres.workflows.options import Options, as_flags, plain
+from jaxres.workflows.planning import Surgery
 
-_SMALL = 64
+_SMALL, _SMALL_IMAGES_SEEN = 64, 80_000
 _BATCH_PIXELS, _MOST_IN_A_BATCH, _BATCHES = 2**20, 64, 12
 _TIMINGS = 5
 
@@ -37,6 +40,15 @@ def options_of(keywords: Mapping[str, Any], command: str) -> Options:
     return Options.of(keywords)
 
 
+def asks_for_no_training(given: dict[str, Any]) -> bool:
+    """Whether `epochs` is 0, which is then taken out. The recipe says what is wrong with any other value."""
+    with contextlib.suppress(JaxresError):
+        if settings.check(float, given.get("epochs", 1)) == 0:
+            del given["epochs"]
+            return True
+    return False
+
+
 def typed(command: str, arguments: list[Any], flags: dict[str, Any]) -> str:
     """The command as a shell takes it."""
     words = shlex.join(str(plain(argument)) for argument in arguments)
@@ -44,12 +56,19 @@ def typed(command: str, arguments: list[Any], flags: dict[str, Any]) -> str:
     return f"jaxres {command} {words} {as_flags(shown)}"
 
 
-def refuse_occupied(folder: files.Path, overwrite: bool, phases: bool) -> None:
-    """Refuses, before any work is done, a folder that the last phase would refuse."""
+def refuse_occupied(
+    folder: files.Path, source: Any, options: Options, trains: bool, first_phase: str | None
+) -> None:
+    """Refuses, before any work is done, a folder that the last phase would refuse, or that holds an input."""
+    overwrite = options.running.overwrite
+    for weights in (source, options.objective.teacher):
+        start.refuse_inside(weights, folder)
+    if not trains:
+        destination.check(folder, (), overwrite)
     runs.refuse_occupied(folder, overwrite)
-    destination.check(folder, (destination.SURGERY, destination.WIDTHS), overwrite=True)
-    other = run_folder.RunFolder(folder).holds_work() and not (folder / destination.PHASES).exists()
-    if phases and other and not overwrite:
+    destination.check(folder, (destination.SURGERY, *destination.PICTURES), overwrite=True)
+    ours = not first_phase or (folder / destination.PHASES / first_phase).exists()
+    if run_folder.RunFolder(folder).holds_work() and not ours and not overwrite:
         raise JaxresError(f"{folder} holds another run. Choose another --out, or pass --overwrite.")
 
 
@@ -65,9 +84,19 @@ class Recovery:
     sets: finetuning.Sets
     options: Options
     about: dict[str, Any]
+    folder: files.Path
+    began: float
 
     @classmethod
-    def of(cls, model: Model, data: Any, options: Options, about: dict[str, Any]) -> "Recovery":
+    def of(
+        cls,
+        model: Model,
+        data: Any,
+        options: Options,
+        about: dict[str, Any],
+        folder: files.Path,
+        began: float,
+    ) -> "Recovery":
         """Opens the data, whose classes must be the model's."""
         if not model.num_classes:
             raise JaxresError("The model is a backbone, without a head. Give it one with `jaxres finetune`.")
@@ -78,7 +107,7 @@ class Recovery:
             console.say(f"Naming the head's {model.num_classes} classes after the data's.")
             model = model.replace(classes=sets[0].classes)
         model = model.replace(multi_label=model.multi_label or sets[0].multi_label)
-        return cls(model, finetuning.numbered(sets, model), options, about)
+        return cls(model, finetuning.numbered(sets, model), options, about, folder, began)
 
     def samples(self) -> list[np.ndarray]:
         """Equal batches of training images, as they are scored. Every host gets the same."""
@@ -100,22 +129,35 @@ class Recovery:
         """A model's metrics on the validation set."""
         return scoring.scored(model, self.sets[1], Inference())[1].metrics
 
-    def retrain(self, model: Model, folder: files.Path, began: float, **more: Any) -> runs.Run:
-        """Trains a model, taught by the whole one. `more` goes to `planning.plan`."""
-        options = self.options.with_defaults(self._defaults(model))
-        planned = planning.plan(model, [], self.sets, options, False, **more)
+    def retrain(self, model: Model, surgery: Surgery, phase: str | None = None, **changes: Any) -> runs.Run:
+        """Trains a model, taught by the whole one: as the folder's run, or as a phase before it."""
+        options = self.options.with_defaults(self._defaults(model)).changed(changes)
+        stands = bool(phase) and not hosts.on_first(run_folder.RunFolder(self.folder).is_finished)
+        folder = self.folder / destination.PHASES / phase if phase else self.folder
+        planned = planning.plan(
+            model, [], self.sets, options, False, dataclasses.replace(surgery, stands=stands)
+        )
         # The cut follows from the whole model and the options, but its last bits can depend on the machine.
-        return runs.carry_out(planned, identity.of_weights(self.whole, []), self.about, folder, began)
+        return runs.carry_out(planned, identity.of_weights(self.whole, []), self.about, folder, self.began)
 
     def _defaults(self, model: Model) -> dict[str, Any]:
-        given, side = self.options.values(only_given=True), max(model.preprocessing.size)
-        defaults: dict[str, Any] = {"teacher": self.whole, "distill": 0.5 if model.segments else 0.9}
+        """A cut network has far to go, so it gets a higher rate than in fine-tuning, and small images more of all."""
+        given, train, side = self.options.values(only_given=True), self.sets[0], max(model.preprocessing.size)
+        defaults: dict[str, Any] = {"teacher": self.whole}
         defaults |= {} if self.options.update.loss else {"label_smoothing": 0.0}
-        if isinstance(self.sets[0], Examples) and not model.segments:
-            defaults |= {"small_first": 0.0}
-            defaults |= {"pad": side // 8} if side <= _SMALL and "min_area" not in given else {}
-        if model.segments and not given.keys() & {"epochs", "max_steps"}:
-            defaults["epochs"] = recipes.EPOCHS_OF_MASKS // 2
+        length = not given.keys() & {"epochs", "max_steps"}
+        if model.segments:
+            return defaults | ({"epochs": recipes.EPOCHS_OF_MASKS // 2} if length else {})
+        defaults |= {"distill": 0.9, "temperature": 4.0, "small_first": 0.0}
+        if self.options.recipe.optimizer is None:
+            defaults["lr"] = (4 if side <= _SMALL else 2) * optimizers.default_rate(self.whole)
+        if side <= _SMALL and isinstance(train, Examples):
+            defaults |= {} if "min_area" in given else {"pad": side // 8}
+            paired = not self.options.update.loss and not given.get("batch_size", 0) % (
+                2 * jax.process_count()
+            )
+            defaults |= {"cutmix": 1.0} if paired else {}
+            defaults |= {"epochs": min(max(_SMALL_IMAGES_SEEN // len(train), 5), 20)} if length else {}
         return defaults
 
 
@@ -124,22 +166,28 @@ def batch_size(model: Model) -> int:
     return min(max(_BATCH_PIXELS // math.prod(model.preprocessing.size), 2), _MOST_IN_A_BATCH)
 
 
-def compare(before: Model, after: Model, scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The figures of `surgery.json`. `scores` has any metrics of `before`, `after` and stages between them."""
-    size, models = batch_size(before), {"before": before, "after": after}
+def latencies(models: Mapping[str, Model]) -> dict[str, float]:
+    """The milliseconds for each image of a batch. The models take turns, so that all meet the same load."""
+    first = next(iter(models.values()))
     batch = jax.device_put(
-        np.ones((size, *before.preprocessing.size, before.preprocessing.bands), np.float32)
+        np.ones((batch_size(first), *first.preprocessing.size, first.preprocessing.bands), np.float32)
     )
     times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(_TIMINGS + 1):  # By turns, so that both meet the same load. The first call compiles.
+    for _ in range(_TIMINGS + 1):  # The first call compiles.
         for name, model in models.items():
             began = time.perf_counter()
             jax.block_until_ready(model(batch))
             times[name].append(time.perf_counter() - began)
-    stages = {name: dict(scores.get(name, {})) for name in ("before", *scores, "after")}
-    for name, model in models.items():
-        latency = round(1000 * statistics.median(times[name][1:]) / size, 3)
-        stages[name] |= {"params": model.params, "macs": model.macs, "latency_ms": latency}
+    return {name: round(1000 * statistics.median(own[1:]) / len(batch), 3) for name, own in times.items()}
+
+
+def compare(before: Model, after: Model, scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The figures of `surgery.json`. `scores` has any metrics of `before`, `after` and stages between them."""
+    size, models = batch_size(before), {"before": before, "after": after}
+    order = ("before", *(name for name in scores if name != "after"), "after")
+    stages = {name: dict(scores.get(name, {})) for name in order}
+    for name, latency in latencies(models).items():
+        stages[name] |= {"params": models[name].params, "macs": models[name].macs, "latency_ms": latency}
     device = jax.local_devices()[0].device_kind
     return {"stages": stages, "widths": _widths(before, after), "device": device, "batch_size": size}
 
@@ -147,25 +195,25 @@ def compare(before: Model, after: Model, scores: Mapping[str, Mapping[str, Any]]
 def conclude(folder: files.Path, facts: dict[str, Any], began: float) -> dict[str, Any]:
     """Stores the figures, and returns them as `--json` prints them."""
     hosts.on_first(lambda: reports.add_surgery(folder, facts))
+    printed = {name: value for name, value in facts.items() if name != "pictures"}
     return (
-        facts["stages"]["after"] | {"seconds": round(time.monotonic() - began, 1), "out": str(folder)} | facts
+        facts["stages"]["after"]
+        | {"seconds": round(time.monotonic() - began, 1), "out": str(folder)}
+        | printed
     )
 
 
 def _widths(before: Model, after: Model) -> dict[str, list[int]]:
-    """Each layer's outputs before, and those that are not all zero after."""
+    """Each layer's outputs before, and after it those that are not all zero, in its widest branch."""
+    old, new = (trees.flatten(model.variables) for model in (before, after))
     found = {}
     for node in channels.linear(before.require_graph("count channels")):
-        kernel = _kernel(after, node.name)
-        found[node.name] = [
-            _kernel(before, node.name).shape[-1],
-            int(kernel.reshape(-1, kernel.shape[-1]).any(0).sum()),
+        kernels = [
+            v for k, v in new.items() if k.startswith(f"params/{node.name}/") and k.endswith("/kernel")
         ]
+        live = (
+            int(np.reshape(kernel, (-1, kernel.shape[-1])).any(0).sum())
+            for kernel in map(np.asarray, kernels)
+        )
+        found[node.name] = [old[f"params/{node.name}/kernel"].shape[-1], max(live)]
     return found
-
-
-def _kernel(model: Model, path: str) -> np.ndarray:
-    tree = model.variables["params"]
-    for part in path.split("/"):
-        tree = tree[part]
-    return np.asarray(tree["kernel"])

@@ -54,13 +54,17 @@ def conclude(folder: RunFolder, reviewed: dict[str, Any]) -> None:
 
 
 def add_surgery(path: files.Path, facts: dict[str, Any]) -> None:
-    """Stores what pruning or splitting changed beside its model, with the plot of widths, and on the run's page."""
+    """Stores what pruning or splitting changed beside its model, with its pictures, and on the run's page."""
     from jaxres.reporting import plots
 
     manifest.write(path / destination.SURGERY, {"surgery": facts})
+    pictures = {
+        "widths": plots.widths(*zip(*facts["widths"].values(), strict=True)),
+        **facts.get("pictures", {}),
+    }
     with files.writing(path):
-        chart = plots.widths(*zip(*facts["widths"].values(), strict=True))
-        (path / destination.WIDTHS).write_bytes(base64.b64decode(chart))
+        for name, png in pictures.items():
+            (path / f"{name}.png").write_bytes(base64.b64decode(png))
     if RunFolder(path).exists() and (path / run_folder.REPORT).exists():
         report(path)
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 
-from jaxres import console, files
+from jaxres import console, files, tables
 from jaxres.checkpoint import claim, destination, run_folder
 from jaxres.checkpoint.arrays import DamagedError
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model
 from jaxres.reporting import review, watchers
-from jaxres.surgery import tables, trees
+from jaxres.surgery import trees
 from jaxres.training import devices, hosts, identity, saver
 from jaxres.training.evaluation import Scores
 from jaxres.training.loop import Loop
@@ -46,7 +46,7 @@ class Run:
     out: str
 
     def __repr__(self) -> str:
-        return f"Run({self.out}: {tables.scores(self.metrics)})"
+        return f"Run({self.out}: {tables.scores(self.metrics) if 'loss' in self.metrics else self.model})"
 
     def _repr_html_(self) -> str:
         rows = [
@@ -88,7 +88,7 @@ def carry_out(planned: Planned, weights: str, about: dict[str, Any], out: files.
 
         def begin() -> dict[str, Any] | None:
             checks.append(stack.enter_context(claim.claim(out)))
-            return _begin(folder, own, about, planned.options.running.overwrite)
+            return _begin(folder, own, about, planned.options.running.overwrite, planned.surgery.stands)
 
         if result := hosts.on_first(begin):
             console.say(f"The run in {out} is already finished. To train again, pass --overwrite.")
@@ -133,7 +133,9 @@ def _train(
     """Returns the result, the best variables and, if they are at hand, their scores."""
     plan, running, model = planned.plan, planned.options.running, planned.plan.updater.model
     watching = (
-        watchers.of(planned.options.watching, folder.path / run_folder.EVENTS) if hosts.is_first() else []
+        watchers.of(planned.options.watching, folder.path / run_folder.EVENTS, planned.surgery.pictures)
+        if hosts.is_first()
+        else []
     )
     loop = Loop(plan, folder, still_ours, began, watching)
     loop.run()
@@ -150,14 +152,14 @@ def _train(
 
 
 def _begin(
-    folder: RunFolder, own: dict[str, Any], about: dict[str, Any], overwrite: bool
+    folder: RunFolder, own: dict[str, Any], about: dict[str, Any], overwrite: bool, stands: bool
 ) -> dict[str, Any] | None:
     """Makes the folder this run's, and returns its result if it has one.
 
     An unfinished run resumes even with `overwrite`: a scheduler repeats the very command that it preempted.
     """
     refuse_occupied(folder.path, overwrite)
-    if folder.holds_work() and not (overwrite and folder.is_finished()):
+    if folder.holds_work() and not (overwrite and folder.is_finished() and not stands):
         obstacle = _obstacle(folder, own)
         if not obstacle:
             return folder.result()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxres.architectures.segmentation import SEGMENTERS
+from jaxres.errors import JaxresError
 from jaxres.graph import backbone, channels, weights
 from jaxres.graph.trace import trace
 from jaxres.model import Model
@@ -24,6 +25,13 @@ def on(model: Model, name: str, classes: list[str], seed: int, **fields: Any) ->
     graph = trace(
         SEGMENTERS[name](body.graph, len(classes), parent=None, **fields), model.preprocessing.bands
     )
+    wanted = fields.get("output_stride", 0)
+    if wanted & (wanted - 1) or (
+        model.segments and wanted > max(backbone.reductions(body.require_graph("dilate")).values())
+    ):
+        raise JaxresError(
+            f"--output-stride cannot be {wanted}. Give a power of 2, at most that of the source."
+        )
     own = trees.flatten(body.variables)
     new = trees.flatten(weights.random_variables(graph, model.preprocessing.size, seed))
     built = head.with_graph(body, graph, new | own)

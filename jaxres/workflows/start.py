@@ -13,7 +13,7 @@ from jaxres.data.masks import Masked
 from jaxres.errors import JaxresError, some
 from jaxres.graph import weights
 from jaxres.model import Model
-from jaxres.settings import Hints
+from jaxres.settings import Hints, flag
 from jaxres.surgery import classes as class_names
 from jaxres.surgery import head, restore, stem, trees
 from jaxres.surgery.tensors import Bundle
@@ -32,6 +32,10 @@ def restored(
     early = Hints.of(hints.model_dump(include=_OF_THE_FILE)) if start.in_channels else hints
     if (start.model or "").casefold() in SEGMENTERS:  # It is built on the source afterwards.
         start = start.model_copy(update={"model": None})
+    elif family := next(
+        (name for name in SEGMENTERS if (start.model or "").casefold().startswith(name)), None
+    ):
+        raise JaxresError(f"The backbone is that of --from. Pass --model {family}, without one.")
     if start.model or start.skip or start.rename:
         model, fresh = _into_target(source, start, early, seed)
     else:
@@ -102,11 +106,16 @@ def for_masks(
     name, more = (start.model or "").casefold(), _of_segmenters(start)
     graph = model.graph
     own = "icnet" if graph and "fusion1/add" in graph.by_name else "pspnet"
-    if model.segments and not more and (name == own or name not in SEGMENTERS):
+    if model.segments and (name == own or name not in SEGMENTERS):
+        for option in more:
+            raise JaxresError(
+                f"The source is already a trained {own}, so {flag(option)} would discard its layers. Leave it out; "
+                "to narrow the network, use jaxres prune."
+            )
         model, new = with_head(model, fresh, train.classes, seed)
         return sized(model, train, hints) if new else model, new
     if name not in SEGMENTERS:
-        name = own if model.segments else "icnet"
+        name = "icnet"
         console.say(
             "The data has masks, so the source becomes the backbone of a network for them. See --model."
         )
@@ -119,7 +128,7 @@ def sized(model: Model, train: Masked, hints: Hints) -> Model:
     """The model for whole images, by default at about the data's size."""
     sides = np.median(train.sizes, 0)
     size = hints.size or tuple(map(recipes.aligned, sides * min(_LONGEST_SIDE / sides.max(), 1)))
-    return model.replace(preprocessing=model.preprocessing.replace(size=size, crop=1.0, squash=True))
+    return model.replace(preprocessing=model.preprocessing.replace(size=size).whole())
 
 
 def _of_segmenters(start: Start) -> dict[str, Any]:
@@ -163,7 +172,7 @@ def refuse_inside(source: Model | files.Location | None, out: files.Path) -> Non
     if isinstance(source, str | os.PathLike) and (path := files.locate(source)).exists():
         within = paths.prefixes(files.real(path))
         if files.real(path) == files.real(out) or any(
-            files.real(out) + name in within for name in ("/best", "/last", "/checkpoints")
+            files.real(out) + name in within for name in ("/best", "/last", "/checkpoints", "/phases")
         ):
             raise JaxresError(
                 f"{os.fspath(source)} is part of --out {out}, which the run would replace. Choose another "

@@ -47,6 +47,7 @@ CHAINS = {
     "avg-pool-ceil": [layers.AvgPool(3, 2, "symmetric", True, True), layers.AvgPool(2, 2, ceil=True)],
     "avg-pool-zeros": [layers.Pad((1, 1), (1, 1)), layers.AvgPool(3, 2, "symmetric")],
     "bins": [layers.BinPool(6), layers.BinPool(3)],
+    "equal-bins": [layers.BinPool(2, True), layers.BinPool(3, True)],
     "padded": [layers.Pad((1, 0), (0, 2), (1, 2)), layers.GlobalPool(True), layers.Pad(channels=(2, 1))],
     "joined": [
         layers.Gather((2, 0, 2)),

@@ -1,0 +1,90 @@
+"""The task of SplitNet's first phase: another task, with the regularisers that make the weights block-diagonal."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres.splitting import assignments, regularizers
+from jaxres.splitting.layout import CLASSES, Layout
+from jaxres.training.tasks import Arrays, Task
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grouping(Task):
+    """The assignments are parameters under `group`, beside the network's own.
+
+    Attributes:
+        gammas: the weights of the overlap, the weight split and the uniformity.
+        weighted: each layer's weight split counts by its own size, so the least split are pushed hardest.
+    """
+
+    inner: Task
+    layout: Layout
+    gammas: tuple[float, ...]
+    weighted: bool
+
+    ends_best: ClassVar[bool] = True
+
+    @property
+    def main(self) -> str:
+        return self.inner.main
+
+    def penalties(self, variables: Arrays) -> dict[str, jax.Array]:
+        found = terms(self.layout, variables, self.weighted)
+        return {"penalty": jnp.array(self.gammas) @ jnp.stack(list(found.values()))} | found
+
+    def steer(self, gradients: Arrays, variables: Arrays, rates: Mapping[str, Any]) -> Arrays:
+        return {
+            key: assignments.along_simplex(variables[key], value, rates[key])
+            if assignments.on_simplex(key)
+            else value
+            for key, value in gradients.items()
+        }
+
+    def project(self, moved: Arrays) -> Arrays:
+        return {k: assignments.onto_simplex(v) if assignments.on_simplex(k) else v for k, v in moved.items()}
+
+    @property
+    def constants(self) -> Any:
+        return self.inner.constants
+
+    def prepare(self, constants: Any, batch: Arrays) -> Arrays:
+        return self.inner.prepare(constants, batch)
+
+    def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        return self.inner.loss(outputs, batch)
+
+    def score(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        return self.inner.score(outputs, batch)
+
+    def rows(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        return self.inner.rows(outputs, batch)
+
+    def summarize(self, sums: Mapping[str, Any], rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return self.inner.summarize(sums, rows)
+
+
+def terms(layout: Layout, variables: Mapping[str, Any], weighted: bool) -> dict[str, Any]:
+    """The three regularisers of a network. The classes and the classifier's inputs count as one assignment."""
+    soft = assignments.soft(variables)
+    sides = assignments.of_layers(layout, soft)
+    splits = jnp.stack(
+        [regularizers.weight_split(variables[f"params/{n}/kernel"], *own) for n, own in sides.items()]
+    )
+    counts = jax.lax.stop_gradient(splits) + 1e-12 if weighted else jnp.ones_like(splits)
+
+    def mean(regularizer: Any) -> Any:
+        features = [regularizer(soft[b.name]) for b in layout.bundles if not b.level and b.name != CLASSES]
+        others = [regularizer(soft[bundle.name]) for bundle in layout.bundles if bundle.level]
+        return jnp.stack([(regularizer(soft[CLASSES]) + jnp.stack(features).mean()) / 2, *others]).mean()
+
+    split = jnp.sum(counts * splits) / counts.sum()
+    return {
+        "overlap": mean(regularizers.overlap),
+        "weight_split": split,
+        "uniform": mean(regularizers.uniform),
+    }
