@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 import jaxres
-from jaxres.workflows.recovery import latencies
+from jaxres.workflows.comparison import latencies
 
 
 def main(source: str, train: str, test: str, folder: str, epochs: str = "40") -> None:

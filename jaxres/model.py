@@ -161,6 +161,11 @@ def _runs_on_one_cpu(arrays: Any) -> bool:
     )
 
 
+def names_of(model: Model) -> list[str]:
+    """The class names, or else the classes' numbers."""
+    return model.classes or [str(index) for index in range(model.num_classes)]
+
+
 def graph_of(model: Any, action: str) -> Graph:
     """The graph of what a user passed as a model."""
     if not isinstance(model, Model):

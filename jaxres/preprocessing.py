@@ -176,6 +176,10 @@ class Preprocessing:
             mean = self._mean_image_at(x.shape[1:3])[None]
         return (x - mean) / np.asarray(self.std, np.float32).reshape(1, 1, 1, -1)
 
+    def ready(self, batch: Any) -> Any:
+        """The network's input, from uint8 pixels or from floats that are already normalised."""
+        return self.normalize(batch) if batch.dtype == np.uint8 else batch
+
     def _mean_image_at(self, size: tuple[int, int]) -> np.ndarray:
         """The mean image's centre, as Caffe takes it; its channel means if it is too small for that."""
         image = np.asarray(self.mean_image, np.float32)

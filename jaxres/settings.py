@@ -123,7 +123,9 @@ class Hints(Settings):
     interpolation: Annotated[Interpolation, LowerCase] | None = option(
         None, "NAME", "nearest, bilinear, bicubic, lanczos, box or hamming"
     )
-    classes: Any = option(None, "FILE", "class names, one on each line, in the head's order")
+    classes: Any = option(
+        None, "FILE", "class names, one on each line, in the head's order; in train, the data's"
+    )
     prototxt: PathText | None = option(None, "FILE", "the definition of a .caffemodel's network")
     dialect: Annotated[str, LowerCase] | None = option(
         None, "NAME", "read the tensor names as this dialect's"
@@ -214,7 +216,7 @@ class Splitting(Settings):
         "softmax", "softmax|simplex", "train the assignments' logits, or the assignments themselves"
     )
     gammas: Annotated[tuple[NotNegative, ...], Listed, Field(min_length=3, max_length=3)] | None = option(
-        None, "X", "weights of overlap, weight split and uniformity (default: 1, by the weights' size, 10)"
+        None, "X", "weights of overlap, weight split and uniformity (default: 8, by the weights' size, 60)"
     )
     weighted: bool = option(True, "", "push the least split layers hardest")
     freeze_scale: bool = option(True, "", "keep the scales of the split stages' norms while grouping")

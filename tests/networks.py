@@ -98,7 +98,9 @@ def random_models(draw, without=()):
         "shuffle",
         "twice",
     ]
-    for kind in draw(st.lists(st.sampled_from([kind for kind in kinds if kind not in without]), min_size=1, max_size=4)):
+    for kind in draw(
+        st.lists(st.sampled_from([kind for kind in kinds if kind not in without]), min_size=1, max_size=4)
+    ):
         if kind == "sum":
             x = add(layers.Add, [x, conv(conv(x, some_width()), width)])
         elif kind == "concat":

@@ -80,7 +80,6 @@ def test_a_stored_run_is_known_again_resumes_and_gives_its_page(tmp_path, capsys
     out = shutil.copytree(STORED / "run", tmp_path / "run")
     assert "Top-1" in pathlib.Path(jaxres.report(out)).read_text()
     (out / "result.json").unlink()
-    shutil.rmtree(out / "checkpoints/00000004")
     run = jaxres.finetune(STORED / "model", NOISE, out=out, **RUN)
     assert "from step 2 of 4" in capsys.readouterr().err
     assert_close(run.model, jaxres.load(STORED / "run"), 1e-4)

@@ -23,6 +23,10 @@ _PATHS = """
 A PATH looks like stem/conv/kernel, stage3/block0 or head, and selects all below it. * matches within a
 segment, ** across segments, and re: starts a regular expression. `jaxres inspect SOURCE` lists the parts.
 """
+_RETRAINING = """
+The defaults shown are finetune's. Here the whole model is the teacher, with --distill 0.9 --temperature 4, no label
+smoothing and a higher rate. docs/pruning.md lists them all.
+"""
 _COMMANDS = {
     "demo": ("fine-tune ResNet-18 on handwritten digits, as a first run", ""),
     "finetune": (
@@ -105,7 +109,8 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     parser = flags.Parser(
         prog=f"jaxres {name}",
         description=description,
-        epilog=_PATHS * (name in ("finetune", "train", "prune", "split")),
+        epilog=_PATHS * (name in ("finetune", "train", "prune", "split"))
+        + _RETRAINING * (name in ("prune", "split")),
     )
     add = parser.add_argument
     if name == "demo":

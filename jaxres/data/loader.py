@@ -44,12 +44,17 @@ def parallel(
     """`map` on threads, in order. Pillow releases the interpreter's lock, and threads need no fork."""
     import grain
 
-    threads = workers or min(os.cpu_count() or 1, 32)
+    threads = workers or min(_cores(), 32)
     options = grain.ReadOptions(threads, prefetch_buffer_size=max(ahead, threads))
     # Grain passes over None and stacks lists, so each result travels in a tuple.
     dataset = grain.MapDataset.source(items).map(lambda item: (function(item),))
     with contextlib.closing(iter(dataset.to_iter_dataset(options))) as results:
         yield from (result for (result,) in results)
+
+
+def _cores() -> int:
+    """Those that a scheduler has left to this process, where the system says."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def training_batches(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxres import console, files
+from jaxres import cache, console, files
 from jaxres.data import examples, folders, loader, shards, tfds_shims
 from jaxres.data.examples import Examples
 from jaxres.data.images import BadImageError
@@ -79,7 +79,7 @@ def _prepared(name: str, data_dir: str | None) -> Any:
     except Exception as error:
         if builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
             raise JaxresError(
-                f"{name} needs a manual download into {os.path.join(builder._data_dir_root, 'downloads', 'manual')}. "
+                f"{name} needs a manual download into {os.path.join(builder.data_dir_root, 'downloads', 'manual')}. "
                 f"{' '.join(builder.MANUAL_DOWNLOAD_INSTRUCTIONS.split())} ({brief(error)})"
             ) from error
         raise JaxresError(
@@ -180,8 +180,7 @@ def _index(found: _Set, path: files.Path, count: int) -> tuple[np.ndarray, np.nd
     try:
         stat = path.stat()
         key = hashlib.sha256(ascii((files.real(path), stat.length, stat.mtime, found.label)).encode())
-        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        cached = files.locate(cache) / "jaxres" / "tfds" / f"{key.hexdigest()[:32]}.npz"
+        cached = files.locate(cache.folder()) / "tfds" / f"{key.hexdigest()[:32]}.npz"
         unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
         with contextlib.suppress(*unusable), cached.open("rb") as file, np.load(file) as arrays:
             return arrays["places"], arrays["labels"]

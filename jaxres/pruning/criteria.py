@@ -48,7 +48,7 @@ def fisher(model: Model, coupling: Coupling, batches: Sequence[np.ndarray], seed
     @jax.jit
     def effects(variables: Any, pixels: jax.Array, key: jax.Array) -> list[jax.Array]:
         def moved(ones: list[jax.Array]) -> jax.Array:
-            images = model.preprocessing.normalize(pixels) if pixels.dtype == jnp.uint8 else pixels
+            images = model.preprocessing.ready(pixels)
             with options.using(how):
                 logits: Any = replay.Replay(graph).apply(variables, images, *ones, train=True)
             shares = jax.lax.stop_gradient(jax.nn.softmax(logits / _TEMPERATURE))

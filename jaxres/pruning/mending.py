@@ -56,7 +56,9 @@ def recalibrate(model: Model, batches: Sequence[np.ndarray]) -> Model:
     @jax.jit
     def statistics(variables: Any, pixels: jax.Array) -> dict[str, jax.Array]:
         with options.using(options.Options(jax.default_backend(), kernels=True, momentum_cap=0.0)):
-            return replay.apply_in_training(graph, variables, _images(model, pixels), jax.random.key(0))[1]
+            return replay.apply_in_training(
+                graph, variables, model.preprocessing.ready(pixels), jax.random.key(0)
+            )[1]
 
     found = [jax.device_get(statistics(model.variables, pixels)) for pixels in batches]
     flat = {key: np.mean([own[key] for own in found], 0) for key in found[0]}
@@ -76,7 +78,7 @@ def _moments(model: Model, names: tuple[str, ...], batches: Sequence[np.ndarray]
 
     @jax.jit
     def add(totals: Any, variables: Any, pixels: jax.Array) -> Any:
-        found = infer(model.network, variables, _images(model, pixels), names)
+        found = infer(model.network, variables, model.preprocessing.ready(pixels), names)
         with precision.products("float32"):
             return {name: totals[name] + products(x) for name, x in found.items()}
 
@@ -85,7 +87,3 @@ def _moments(model: Model, names: tuple[str, ...], batches: Sequence[np.ndarray]
     for pixels in batches:
         totals = add(totals, model.variables, pixels)
     return {name: np.asarray(total, np.float64) for name, total in totals.items()}
-
-
-def _images(model: Model, pixels: jax.Array) -> Any:
-    return model.preprocessing.normalize(pixels) if pixels.dtype == jnp.uint8 else pixels

@@ -90,7 +90,7 @@ def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: 
     if percent:
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     if len(lines) > 1:
-        axes.legend(frameon=False, loc="lower right" if percent else "upper right")
+        axes.legend(frameon=False, loc="best")
     return png(figure)
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxres import pictures
 from jaxres.data.passes import Pass
-from jaxres.model import Model
+from jaxres.model import Model, names_of
 from jaxres.reporting import overlays, saliency
 from jaxres.training import segmentation
 from jaxres.training.evaluation import Scores
@@ -55,7 +55,7 @@ def of(model: Model, data: Pass, scores: Scores) -> dict[str, Any]:
     return {
         "origin": data.origin,
         "metrics": scores.metrics,
-        "classes": model.classes or [str(index) for index in range(count)],
+        "classes": names_of(model),
         **{
             name: total.tolist() for name, total in zip(("images", "predicted", "right"), totals, strict=True)
         },
@@ -82,7 +82,7 @@ def _of_masks(model: Model, data: Pass, scores: Scores) -> dict[str, Any]:
     return {
         "origin": data.origin,
         "metrics": scores.metrics,
-        "classes": model.classes or [str(index) for index in range(len(matrix))],
+        "classes": names_of(model),
         **{name: total.tolist() for name, total in totals.items()},
         "confusion": np.column_stack([np.argwhere(matrix), matrix[matrix > 0]]).tolist(),
         "samples": samples,
@@ -96,9 +96,7 @@ def _shown(model: Model, data: Pass, indices: np.ndarray, predicted: np.ndarray)
     if not inputs or len(inputs) < len(examples):
         return [{"name": name, "image": None, "map": None} for name, _ in examples]
     batch = np.stack(inputs)
-    maps = saliency.maps(
-        model, model.preprocessing.normalize(batch) if batch.dtype == np.uint8 else batch, predicted
-    )
+    maps = saliency.maps(model, model.preprocessing.ready(batch), predicted)
     shown = []
     for index, (name, _) in enumerate(examples):
         picture = pictures.visible(batch[index])

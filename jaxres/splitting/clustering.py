@@ -94,7 +94,7 @@ def _leaves(node: Any, place: tuple[int, ...]) -> Any:
         children = [children]
     if not isinstance(children, list | tuple) or not children or len(place) > _DEEPEST + 1:
         raise JaxresError(
-            f"The tree has an empty group, a value that is no class, or over {_DEEPEST} levels. {_EXAMPLE}"
+            f"The tree has an empty group, a value that is no class, or over {_DEEPEST + 1} levels. {_EXAMPLE}"
         )
     if all(isinstance(child, str | int) for child in children):
         yield place, [child.strip() if isinstance(child, str) else child for child in children]

@@ -1,11 +1,11 @@
 """Folding batch norm into the layer before it."""
 
 import collections
-import dataclasses
 
 import numpy as np
 
 from jaxres import layers
+from jaxres.graph.backbone import without
 from jaxres.model import Model, graph_of
 from jaxres.surgery import trees
 from jaxres.surgery.head import with_graph
@@ -20,7 +20,7 @@ def fold_batch_norm(model: Model) -> Model:
     reads = collections.Counter(
         [*(name for node in graph.nodes for name in node.inputs), *graph.outputs.values()]
     )
-    folded, changed, nodes = {}, {}, dict(graph.by_name)
+    folded, changed, nodes = [], {}, {}
 
     def value(key: str, default: float = 0.0) -> np.ndarray:
         return np.asarray(flat.get(key, default), np.float64)
@@ -40,16 +40,7 @@ def fold_batch_norm(model: Model) -> Model:
         centred = value(f"params/{before.name}/bias") - value(f"batch_stats/{norm.name}/mean")
         changed[f"params/{before.name}/kernel"] = kernel * gain
         changed[f"params/{before.name}/bias"] = centred * gain + value(f"params/{norm.name}/bias")
-        folded[norm.name] = before.name
-        del nodes[norm.name]
+        folded.append(norm.name)
 
-    graph = dataclasses.replace(
-        graph,
-        nodes=tuple(
-            dataclasses.replace(node, inputs=tuple(folded.get(name, name) for name in node.inputs))
-            for node in nodes.values()
-        ),
-        outputs={output: folded.get(name, name) for output, name in graph.outputs.items()},
-        taps={path: folded.get(name, name) for path, name in graph.taps.items()},
-    )
+    graph = without(graph.with_nodes(*nodes.values()), folded)
     return with_graph(model, graph, {key: array.astype(np.float32) for key, array in changed.items()})

@@ -196,6 +196,8 @@ def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[M
             "To keep its network, use jaxres.load and replace_head."
         )
     names, heads = model.classes, head.classifiers(graph) if graph else []
+    if heads and f"params/{heads[0].name}/kernel" in taken:
+        model = model.replace(multi_label=model.multi_label or source.multi_label)
     if source.classes and heads and f"params/{heads[0].name}/kernel" in taken:
         names = names or source.classes
         if len(classes.find(names, source.classes)) < len(set(names)) and names != source.classes:

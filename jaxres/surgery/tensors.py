@@ -40,7 +40,14 @@ class Bundle:
     def of(cls, value: Any) -> "Bundle":
         """The bundle of a model or a tree."""
         if isinstance(value, Model):
-            return cls(cls.of(value.variables).entries, value.preprocessing, value.classes, graph=value.graph)
+            return cls(
+                cls.of(value.variables).entries,
+                value.preprocessing,
+                value.classes,
+                None,
+                value.graph,
+                value.multi_label,
+            )
         return cls({key: Entry.of(leaf) for key, leaf in trees.flatten(value).items()})
 
     def read(self, keys: list[str]) -> dict[str, Any]:

@@ -184,7 +184,9 @@ class Running(Settings):
         None, "N", "how many to keep, 2 or more until the end (default: 2 with --checkpoint-every, else 0)"
     )
     overwrite: bool = option(False, "", "replace another run, or a finished one, in the folder")
-    workers: Count | None = option(None, "N", "threads that decode images (default: one for each core)")
+    workers: Count | None = option(
+        None, "N", "threads that decode images (default: one for each core, up to 32)"
+    )
     cache_gb: NotNegative | None = option(
         None, "GB", "memory for decoded images (default: a quarter of what is free, up to 8)"
     )

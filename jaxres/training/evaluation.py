@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxres import console
@@ -51,7 +50,7 @@ class Evaluation:
         def score(variables: dict[str, Any], batch: dict[str, jax.Array]) -> Any:
             batch = jax.tree.map(lambda x: x[0], batch)
             images = batch["image"]
-            images = model.preprocessing.normalize(images) if images.dtype == jnp.uint8 else images
+            images = model.preprocessing.ready(images)
             outputs = infer(model.network, variables, images, None, precision)
             rows = task.rows(outputs, batch) | {"index": batch["weight"]}
             return devices.total(task.score(outputs, batch)), devices.joined(rows)

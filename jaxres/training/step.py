@@ -50,7 +50,6 @@ class Updater:
         first_steps: for every key, the first step that may change it.
         multipliers: each parameter's factor on its update.
         warm_statistics: let running statistics follow the first batches closely, so that they never lag.
-        platform: the backend to choose lowerings for; by default JAX's own.
         rate: the optimiser's schedule, to report as `lr`.
     """
 
@@ -62,7 +61,6 @@ class Updater:
     update: Update
     computation: Computation
     warm_statistics: bool = False
-    platform: str | None = None
     rate: optax.Schedule | None = None
 
     def start(self) -> State:
@@ -173,7 +171,7 @@ class Updater:
         self, frozen: frozenset[str], state: State, trained: Flat, changed: Flat, batch: Flat, number: Any
     ) -> tuple[Flat, Flat, Flat]:
         how = options.Options(
-            platform=self.platform or jax.default_backend(),
+            platform=jax.default_backend(),
             custom_gradients=self.computation.custom_gradients,
             kernels=self._kernels,
             axis=devices.AXIS,
@@ -185,7 +183,7 @@ class Updater:
         key = jax.random.fold_in(jax.random.key(np.uint32(self.update.seed)), number)
         scale = state.loss_scale if self.precision == "float16" else 1.0
         images, prepared = batch["image"], self.task.prepare(state.constants, batch)
-        images = self.model.preprocessing.normalize(images) if images.dtype == jnp.uint8 else images
+        images = self.model.preprocessing.ready(images)
         images = images.astype(dtype) if self.model.graph else images
 
         def loss(trained: Flat) -> tuple[jax.Array, tuple[Flat, Flat]]:

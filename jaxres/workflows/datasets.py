@@ -18,7 +18,7 @@ from jaxres.data.masks import Masked
 from jaxres.data.reader import Reader
 from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError, some
-from jaxres.model import Model
+from jaxres.model import Model, names_of
 from jaxres.settings import Layout
 from jaxres.training import hosts, identity
 from jaxres.training.config import Validation
@@ -103,7 +103,7 @@ def for_model(found: Examples, model: Model) -> Examples:
             "Use data of the model's kind."
         )
     if isinstance(found, Masked) and labels.are_indices(found.classes):
-        return found.numbered(model.classes or list(map(str, range(model.num_classes))))
+        return found.numbered(names_of(model))
     return labels.for_head(
         found.with_label_rows() if model.multi_label else found, model.classes, model.num_classes
     )

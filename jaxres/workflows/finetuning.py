@@ -16,7 +16,7 @@ from jaxres.data.masks import Masked
 from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError
 from jaxres.formats import hints as apply_hints
-from jaxres.model import Model
+from jaxres.model import Model, names_of
 from jaxres.training import devices, hosts, identity, memory
 from jaxres.training.config import DEFAULT_SOURCE
 from jaxres.workflows import datasets, planning, runs, start
@@ -166,7 +166,7 @@ def _untrained(network: Model | str, sets: Sets, chosen: Options) -> tuple[Model
     elif isinstance(train, Examples):
         classes = train.classes
     elif isinstance(network, Model):
-        classes = network.classes or list(map(str, range(network.num_classes)))
+        classes = names_of(network)
     else:
         raise JaxresError(
             "Batches do not say which classes there are. Pass classes=, as names or as their number."

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxres import settings
 from jaxres.errors import JaxresError, some, suggestion
-from jaxres.model import Model
+from jaxres.model import Model, names_of
 from jaxres.settings import Hints
 from jaxres.surgery import classes as class_names
 from jaxres.training import identity, tasks
@@ -84,7 +84,7 @@ def _weights(model: Model, given: Any, counts: np.ndarray | None) -> np.ndarray 
             return (1 / np.log(1.02 + counts / max(counts.sum(), 1))).astype(np.float32)
         # Every class weighs the same in all, and the average image weighs 1.
         return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
-    names = model.classes or [str(index) for index in range(model.num_classes)]
+    names = names_of(model)
     places, weights = class_names.find(list(given), names), np.ones(len(names), np.float32)
     for name, weight in given.items():
         if name not in places:

@@ -15,7 +15,7 @@ from jaxres.pruning import choosing, criteria, cutting, mending
 from jaxres.settings import Hints, Pruning, flag, refuse_unknown
 from jaxres.surgery import trees
 from jaxres.training import config, hosts
-from jaxres.workflows import finetuning, models, recovery
+from jaxres.workflows import comparison, finetuning, models, recovery
 from jaxres.workflows.planning import Surgery
 from jaxres.workflows.recovery import Recovery
 
@@ -87,8 +87,8 @@ def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model
         if not trains:
             scores = {"after": mend.score(model)} if mend else {}
             hosts.on_first(lambda: models.save(model, folder, overwrite=options.running.overwrite))
-        facts = recovery.compare(whole, model, ({"before": mend.score(whole)} if mend else {}) | scores)
-        return model, recovery.conclude(folder, facts, began)
+        facts = comparison.compare(whole, model, ({"before": mend.score(whole)} if mend else {}) | scores)
+        return model, comparison.conclude(folder, facts, began)
 
 
 def _checked(how: Pruning, given: dict[str, Any], has_data: bool, trains: bool) -> Pruning:

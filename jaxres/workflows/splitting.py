@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxres import console, files, paths
 from jaxres.errors import JaxresError, brief, some
-from jaxres.model import Model
+from jaxres.model import Model, names_of
 from jaxres.pruning.cutting import without_standardisation
 from jaxres.reporting import groups as pictures
 from jaxres.settings import Hints, Splitting, flag, refuse_unknown
@@ -20,13 +20,13 @@ from jaxres.splitting.layout import Layout, Tree
 from jaxres.surgery import trees
 from jaxres.training import config, grouping, hosts, identity
 from jaxres.training.config import Recipe
-from jaxres.workflows import finetuning, models, recovery, runs
+from jaxres.workflows import comparison, finetuning, models, recovery, runs
 from jaxres.workflows.options import Options
 from jaxres.workflows.planning import Surgery
 from jaxres.workflows.recovery import Recovery
 
 _OF_LEARNING = ("form", "gammas", "weighted", "freeze_scale", "group_epochs")
-_SPLIT_WEIGHT, _UNIFORM_WEIGHT = 4.0, 10.0
+_OVERLAP_WEIGHT, _SPLIT_WEIGHT, _UNIFORM_WEIGHT = 8.0, 30.0, 60.0
 _ADAM_RATES = {"softmax": 0.03, "simplex": 0.006}
 _GROUPING, _UNDECIDED = "grouping", 0.5
 _LARGEST_TREE = 16 << 20
@@ -53,7 +53,8 @@ def split(
         The run. Its `metrics` also have `groups`, the class names of each leaf, and the `stages` before and after.
     """
     began, source = time.monotonic(), source.out if isinstance(source, runs.Run) else source
-    given = finetuning.with_config(options.pop("config", None), options)
+    given = finetuning.with_config(options.pop("config", None), options | {"data": data, "out": out})
+    data, out = given.pop("data", None), given.pop("out", None)
     about = {"command": recovery.typed("split", [source, *[data] * (data is not None)], given | {"out": out})}
     untrained = recovery.asks_for_no_training(given)
     refuse_unknown(given, Splitting, Hints, *config.GROUPS)
@@ -80,7 +81,7 @@ def split(
             )
         whole = mend.whole if mend else whole
         found = _grouped(whole, mend, stored, how, kind, chosen.update.seed)
-        named = pictures.leaves(found.layout, found.groups, _names(whole))
+        named = pictures.leaves(found.layout, found.groups, names_of(whole))
         notices.append(
             console.printable(f"The {kind} groups are {'; '.join(some(own, 10) for own in named)}.")
         )
@@ -104,8 +105,11 @@ def split(
             model, history, scores["after"] = run.model, run.history, run.metrics
         else:
             scores["after"] = scores.popitem()[1]
-        facts = recovery.compare(whole, model, scores) | {"groups": named, "pictures": found.pictures(named)}
-        return runs.Run(model, recovery.conclude(folder, facts, began), history, str(folder))
+        facts = comparison.compare(whole, model, scores) | {
+            "groups": named,
+            "pictures": found.pictures(named),
+        }
+        return runs.Run(model, comparison.conclude(folder, facts, began), history, str(folder))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +197,7 @@ def _layout(model: Model, how: Splitting, kind: str, seed: int) -> tuple[Layout,
     """The layout and, where it is fixed beforehand, each class's group."""
     counts = tuple(count for count in how.groups[::-1] if count > 1)
     if kind == "given":
-        tree, leaves = clustering.of_nested(_nested(how.tree), _names(model), counts)
+        tree, leaves = clustering.of_nested(_nested(how.tree), names_of(model), counts)
         return Layout.of(model, tree), leaves
     layout = Layout.of(model, Tree.even(counts))
     if kind != "clustered":
@@ -221,7 +225,7 @@ def _learn(mend: Recovery, layout: Layout, how: Splitting) -> runs.Run:
     flat = trees.flatten(model.variables) | own
     # Batch norm makes the weights' size arbitrary, and the weight split grows with it.
     size = float(grouping.terms(layout, flat, how.weighted)["weight_split"])
-    gammas = how.gammas or (1.0, float(f"{_SPLIT_WEIGHT / max(size, 1e-6):.1e}"), _UNIFORM_WEIGHT)
+    gammas = how.gammas or (_OVERLAP_WEIGHT, float(f"{_SPLIT_WEIGHT / max(size, 1e-6):.1e}"), _UNIFORM_WEIGHT)
     console.say(f"Learning the groups, with --gammas {' '.join(f'{gamma:g}' for gamma in gammas)}.")
 
     def factors(recipe: Recipe) -> dict[str, float]:
@@ -245,7 +249,7 @@ def _learn(mend: Recovery, layout: Layout, how: Splitting) -> runs.Run:
         _identity(how.model_copy(update={"gammas": gammas})),
         factors,
         functools.partial(grouping.Grouping, layout=layout, gammas=gammas, weighted=how.weighted),
-        functools.partial(pictures.of_training, layout, _names(model)),
+        functools.partial(pictures.of_training, layout, names_of(model)),
     )
     return mend.retrain(
         model.replace(variables=trees.nest(flat)),
@@ -263,7 +267,3 @@ def _boosted(model: Model, layout: Layout, how: Splitting) -> dict[str, float]:
 def _identity(how: Splitting, groups: np.ndarray | None = None) -> dict[str, Any]:
     own = how.model_dump(exclude={"tree", "phase"})
     return own | ({} if groups is None else {"groups of channels": identity.digest([groups])})
-
-
-def _names(model: Model) -> list[str]:
-    return model.classes or list(map(str, range(model.num_classes)))

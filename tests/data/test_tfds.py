@@ -23,7 +23,7 @@ KINDS = ("tfrecord", "array_record")
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAXRES_CACHE", str(tmp_path / "cache/jaxres"))
 
 
 @pytest.fixture(scope="module")
