@@ -1,7 +1,7 @@
 """python experiments/icnet_pipeline.py camvid|cityscapes DATA OUT [SOURCE]
 
 ImageNet weights, then PSPNet, ICNet, ICNet pruned to half its widths and retrained, and that as ONNX. Run it again
-to resume. `camvid` takes about half an hour on 2 cores; docs/segmentation.md has its figures. `cityscapes` is the
+to resume. `camvid` takes about 15 minutes on 2 cores; docs/segmentation.md has its figures. `cityscapes` is the
 published setting, for GPUs and with TF-slim's resnet_v1_50.ckpt as SOURCE. It reached 73.8, 69.8 and 65.8 mIoU
 there, and has not been run with jaxres.
 """
@@ -26,8 +26,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "camvid": {
         "source": "timm/resnet18.a1_in1k",
         "pspnet": {"epochs": 4, "train_size": 193, "validate_every": 1000},
-        "icnet": {"epochs": 30, "validate_every": 460},
-        "pruned": {"epochs": 20, "validate_every": 460},
+        "icnet": {"epochs": 14, "validate_every": 1000},
+        "pruned": {"epochs": 12, "validate_every": 1000},
     },
     "cityscapes": {
         "source": "timm/resnet50.tv_in1k",
