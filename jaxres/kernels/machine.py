@@ -49,7 +49,7 @@ def has_bfloat16() -> bool:
 
 def gains_from_bfloat16() -> bool:
     """On AMD's processors, which alone have SSE4a, that doubles the rate. Intel's have not been measured."""
-    return has_bfloat16() and _has("sse4a")
+    return has_bfloat16() and _has("sse4a") and not os.environ.get("JAXRES_KERNELS")
 
 
 def lanes() -> int:

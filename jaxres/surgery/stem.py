@@ -44,13 +44,13 @@ def adapt_kernel(kernel: np.ndarray, channels: int, from_bgr: bool = False) -> n
     return np.pad(kernel[:, :, ::-1] if from_bgr else kernel, ((0, 0), (0, 0), (0, channels - old), (0, 0)))
 
 
-def adapt_stem(model: Model, channels: int) -> Model:
+def adapt_stem(model: Model, in_channels: int) -> Model:
     """The model for images with another number of channels. Its preprocessing, and so the loader, follow.
 
     One channel reads any image as grey. Counts other than 1 and 3 read a file's own bands.
     """
     graph, before = graph_of(model, "adapt the stem"), model.preprocessing
-    channels = settings.check(settings.Count, channels, "channels")
+    channels = settings.check(settings.Count, in_channels, "in_channels")
     if channels == before.bands:
         return model
     convs = first_convs(graph)

@@ -26,6 +26,8 @@ from jaxres.training.config import Validation
 _MOST_CHECKED = 20_000
 _SAMPLED = 100
 _HELD_OUT_BATCHES = 20
+Sets = tuple[Examples | Stream, Examples | list[Batch]]
+"""What is trained on, and what is scored."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,3 +212,14 @@ def check(examples: Examples, reader: Reader, share: loader.Share) -> Checked:
         ["\n".join(kept.classes), "\n".join(kept.names), kept.labels, checksums[sides > 0]]
     )
     return Checked(kept, digest, float(np.median(sides[sides > 0])))
+
+
+def numbered(sets: Sets, model: Model) -> Sets:
+    """The sets with the class numbers of the model's head."""
+    train, val = sets
+    if isinstance(train, Examples):
+        train = for_model(train, model)
+    if isinstance(val, Examples):
+        with console.quiet(isinstance(train, Examples)):
+            val = for_model(val, model)
+    return train, val

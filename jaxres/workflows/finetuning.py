@@ -1,28 +1,21 @@
 """Fine-tuning, and training from scratch, end to end."""
 
-import contextlib
-import shlex
-import tempfile
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from jaxres import cache, console, files, settings
+from jaxres import console, files, settings
 from jaxres.architectures import catalog
 from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.data.examples import Examples
-from jaxres.data.loader import Batch
 from jaxres.data.masks import Masked
-from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError
 from jaxres.formats import hints as apply_hints
 from jaxres.model import Model, names_of
-from jaxres.training import devices, hosts, identity, memory
+from jaxres.training import hosts, identity
 from jaxres.training.config import DEFAULT_SOURCE
-from jaxres.workflows import datasets, planning, runs, start
-from jaxres.workflows.options import Options, as_flags, plain, read_config
-
-Sets = tuple[Examples | Stream, Examples | list[Batch]]
+from jaxres.workflows import datasets, launch, planning, runs, start
+from jaxres.workflows.datasets import Sets
+from jaxres.workflows.options import Options, as_command, with_config
 
 
 def finetune(
@@ -50,7 +43,7 @@ def finetune(
         The run, with its best `model` and that model's validation `metrics`.
     """
     keywords = with_config(config, {"source": source, "data": data, "out": out, **options})
-    return run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
+    return _run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
 
 
 def train(
@@ -79,19 +72,14 @@ def train(
         raise JaxresError("train starts from random weights, so it takes no --from. Use finetune.")
     if not isinstance(keywords.get("model"), Model | str):
         raise JaxresError("train needs a network. Name one, such as --model resnet18.")
-    return run("train", keywords.pop("model"), keywords, quiet)
+    return _run("train", keywords.pop("model"), keywords, quiet)
 
 
 def _is_network(value: Any) -> bool:
     return isinstance(value, Model) or (isinstance(value, str) and catalog.knows(value))
 
 
-def with_config(config: files.Location | None, given: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that are not None, over those of a config file."""
-    return (read_config(config) if config else {}) | {k: v for k, v in given.items() if v is not None}
-
-
-def run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> runs.Run:
+def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> runs.Run:
     began, scratch, data, out = (
         time.monotonic(),
         command == "train",
@@ -102,9 +90,9 @@ def run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> run
         raise JaxresError(f"No data was given. Name a folder of images: {command}(..., data=...).")
     quiet = settings.check(bool, keywords.pop("quiet", False), "quiet") or quiet
     chosen = Options.of(keywords)
-    with session(chosen, quiet):
+    with launch.running(chosen, quiet):
         sets = datasets.for_training(data, chosen.validation, chosen.update.seed, chosen.layout)
-        folder = out_folder(out)
+        folder = launch.out_folder(out)
         for weights in (None if scratch else source, chosen.objective.teacher):
             start.refuse_inside(weights, folder)
         hosts.on_first(lambda: runs.refuse_occupied(folder, chosen.running.overwrite))
@@ -113,31 +101,10 @@ def run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> run
             base, model, new_head = (_untrained if scratch else _pretrained)(source, sets, chosen)
         model = model.replace(multi_label=sets[0].multi_label)
         wanted = sets[0].classes if isinstance(sets[0], Examples) else []
-        planned = planning.plan(model, new_head, numbered(sets, model), chosen, scratch)
-        flags = {"model" if scratch else "from": plain(source), "out": str(folder)} | chosen.values(
-            only_given=True
-        )
-        typed = f"jaxres {command} {shlex.quote(str(plain(data)))} {as_flags(flags | {'overwrite': False})}"
-        about = {"command": typed, "start": notices}
+        planned = planning.plan(model, new_head, datasets.numbered(sets, model), chosen, scratch)
+        flags = {"model" if scratch else "from": source, "out": str(folder)} | chosen.values(only_given=True)
+        about = {"command": as_command(command, [data], flags), "start": notices}
         return runs.carry_out(planned, identity.of_weights(base, wanted), about, folder, began)
-
-
-@contextlib.contextmanager
-def session(chosen: Options, quiet: bool) -> Iterator[None]:
-    """Sets up the devices, the hosts and the notices for a command that trains."""
-    memory.share_one_heap()
-    if chosen.running.gpu_fraction:
-        devices.limit_gpu_memory(chosen.running.gpu_fraction)
-    hosts.join(chosen.cluster)
-    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
-        memory.keep_freed()
-        yield
-
-
-def out_folder(out: files.Location | None) -> files.Path:
-    """The folder that was named, or a temporary one."""
-    out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
-    return files.locate(settings.check(settings.PathText, out, "out"))
 
 
 def _pretrained(source: Any, sets: Sets, chosen: Options) -> tuple[Model, Model, list[str]]:
@@ -177,14 +144,3 @@ def _untrained(network: Model | str, sets: Sets, chosen: Options) -> tuple[Model
     if isinstance(train, Masked) and isinstance(network, str):
         model = start.sized(model, train, chosen.hints)
     return model, model, []
-
-
-def numbered(sets: Sets, model: Model) -> Sets:
-    """The sets with the class numbers of the model's head."""
-    train, val = sets
-    if isinstance(train, Examples):
-        train = datasets.for_model(train, model)
-    if isinstance(val, Examples):
-        with console.quiet(isinstance(train, Examples)):
-            val = datasets.for_model(val, model)
-    return train, val

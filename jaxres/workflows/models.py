@@ -135,19 +135,19 @@ def from_module(
     return with_hints(model, Hints(classes=given.classes))
 
 
-def save(model: Model, path: files.Location, *, overwrite: bool = False) -> None:
+def save(model: Model, out: files.Location, *, overwrite: bool = False) -> None:
     """Saves a model as a folder that `load` and every command open.
 
     Args:
         model: any model.
-        path: a new or empty folder, local or remote.
+        out: a new or empty folder, local or remote.
         overwrite: replace the model or the run there. Nothing that jaxres did not write is removed.
     """
-    if os.fspath(path).lower().endswith((".safetensors", ".onnx")):
+    if os.fspath(out).lower().endswith((".safetensors", ".onnx")):
         raise JaxresError(
-            f"Cannot write {os.fspath(path)}: save writes a folder. For such a file, use jaxres.export."
+            f"Cannot write {os.fspath(out)}: save writes a folder. For such a file, use jaxres.export."
         )
-    destination.save(checked(model), files.locate(path), overwrite)
+    destination.save(checked(model), files.locate(out), overwrite)
 
 
 def checked(model: Model) -> Model:

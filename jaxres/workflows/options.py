@@ -83,6 +83,13 @@ def plain(value: Any) -> Any:
     return f"<{type(value).__name__} from Python>"
 
 
+def as_command(command: str, arguments: list[Any], flags: Mapping[str, Any]) -> str:
+    """The command as a shell takes it. Running it again resumes, so --overwrite is left out."""
+    words = shlex.join(str(plain(argument)) for argument in arguments)
+    shown = {name: plain(value) for name, value in flags.items() if name != "overwrite"}
+    return f"jaxres {command} {words} {as_flags(shown)}"
+
+
 def as_flags(values: Mapping[str, Any]) -> str:
     """Plain options as a shell takes them."""
     words = []
@@ -98,6 +105,11 @@ def as_flags(values: Mapping[str, Any]) -> str:
         elif value not in (None, []):
             words += [settings.flag(name), *map(str, value if isinstance(value, list) else [value])]
     return shlex.join(words)
+
+
+def with_config(config: files.Location | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that are not None, over those of a config file."""
+    return (read_config(config) if config else {}) | {k: v for k, v in given.items() if v is not None}
 
 
 def read_config(location: files.Location) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Pruning end to end: score, choose, cut, mend and retrain."""
 
-import contextlib
 import time
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxres import console, files
+from jaxres import console, files, settings
 from jaxres.errors import JaxresError
 from jaxres.graph import channels
 from jaxres.model import Model
@@ -15,7 +14,8 @@ from jaxres.pruning import choosing, criteria, cutting, mending
 from jaxres.settings import Hints, Pruning, flag, refuse_unknown
 from jaxres.surgery import trees
 from jaxres.training import config, hosts
-from jaxres.workflows import comparison, finetuning, models, recovery
+from jaxres.workflows import comparison, launch, models, recovery
+from jaxres.workflows.options import as_command, with_config
 from jaxres.workflows.planning import Surgery
 from jaxres.workflows.recovery import Recovery
 
@@ -46,16 +46,17 @@ def prune(
 
 def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     """The model and, if there is `out` or `data`, the figures that the command prints."""
-    began, given = time.monotonic(), finetuning.with_config(given.pop("config", None), given)
-    about: dict[str, Any] = {"command": recovery.typed("prune", [source], given)}
+    began, given = time.monotonic(), with_config(given.pop("config", None), given)
+    quiet = settings.check(bool, given.pop("quiet", False), "quiet")
+    about: dict[str, Any] = {"command": as_command("prune", [source], given)}
     data, out = given.pop("data", None), given.pop("out", None)
     trains = not recovery.asks_for_no_training(given) and data is not None
     refuse_unknown(given, Pruning, Hints, *config.GROUPS)
     how = _checked(Pruning.of(given), given, data is not None, trains)
     options = recovery.options_of({k: v for k, v in given.items() if k not in Pruning.model_fields}, "prune")
 
-    with finetuning.session(options, False) if data is not None else contextlib.nullcontext():
-        folder = finetuning.out_folder(out) if out is not None or data is not None else None
+    with launch.running(options, quiet) if data is not None else console.quiet(quiet):
+        folder = launch.out_folder(out) if out is not None or data is not None else None
         if folder:
             first = "round1" if how.rounds > 1 else None
             hosts.on_first(lambda: recovery.refuse_occupied(folder, source, options, trains, first))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,14 +21,13 @@ from jaxres.training.config import Start
 from jaxres.workflows import (
     comparison,
     datasets,
-    finetuning,
     planning,
     recipes,
     runs,
     scoring,
     start,
 )
-from jaxres.workflows.options import Options, as_flags, plain
+from jaxres.workflows.options import Options
 from jaxres.workflows.planning import Surgery
 
 _SMALL, _SMALL_IMAGES_SEEN = 64, 80_000
@@ -50,13 +48,6 @@ def asks_for_no_training(given: dict[str, Any]) -> bool:
             del given["epochs"]
             return True
     return False
-
-
-def typed(command: str, arguments: list[Any], flags: dict[str, Any]) -> str:
-    """The command as a shell takes it."""
-    words = shlex.join(str(plain(argument)) for argument in arguments)
-    shown = {name: plain(value) for name, value in flags.items() if name != "overwrite"}
-    return f"jaxres {command} {words} {as_flags(shown)}"
 
 
 def refuse_occupied(
@@ -84,7 +75,7 @@ class Recovery:
     """
 
     whole: Model
-    sets: finetuning.Sets
+    sets: datasets.Sets
     options: Options
     about: dict[str, Any]
     folder: files.Path
@@ -110,7 +101,7 @@ class Recovery:
             console.say(f"Naming the head's {model.num_classes} classes after the data's.")
             model = model.replace(classes=sets[0].classes)
         model = model.replace(multi_label=model.multi_label or sets[0].multi_label)
-        return cls(model, finetuning.numbered(sets, model), options, about, folder, began)
+        return cls(model, datasets.numbered(sets, model), options, about, folder, began)
 
     def samples(self) -> list[np.ndarray]:
         """Equal batches of training images, as they are scored. Every host gets the same."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxres import console, files, paths
+from jaxres import console, files, paths, settings
 from jaxres.errors import JaxresError, brief, some
 from jaxres.model import Model, names_of
 from jaxres.pruning.cutting import without_standardisation
@@ -20,8 +20,8 @@ from jaxres.splitting.layout import Layout, Tree
 from jaxres.surgery import trees
 from jaxres.training import config, grouping, hosts, identity
 from jaxres.training.config import Recipe
-from jaxres.workflows import comparison, finetuning, models, recovery, runs
-from jaxres.workflows.options import Options
+from jaxres.workflows import comparison, launch, models, recovery, runs
+from jaxres.workflows.options import Options, as_command, with_config
 from jaxres.workflows.planning import Surgery
 from jaxres.workflows.recovery import Recovery
 
@@ -53,15 +53,16 @@ def split(
         The run. Its `metrics` also have `groups`, the class names of each leaf, and the `stages` before and after.
     """
     began, source = time.monotonic(), source.out if isinstance(source, runs.Run) else source
-    given = finetuning.with_config(options.pop("config", None), options | {"data": data, "out": out})
+    given = with_config(options.pop("config", None), options | {"data": data, "out": out})
     data, out = given.pop("data", None), given.pop("out", None)
-    about = {"command": recovery.typed("split", [source, *[data] * (data is not None)], given | {"out": out})}
+    quiet = settings.check(bool, given.pop("quiet", False), "quiet") or quiet
+    about = {"command": as_command("split", [source, *[data] * (data is not None)], given | {"out": out})}
     untrained = recovery.asks_for_no_training(given)
     refuse_unknown(given, Splitting, Hints, *config.GROUPS)
     how = Splitting.of({"phase": "cut"} | given if untrained else given)
     chosen = recovery.options_of({k: v for k, v in given.items() if k not in Splitting.model_fields}, "split")
-    with finetuning.session(chosen, quiet):
-        folder = finetuning.out_folder(out)
+    with launch.running(chosen, quiet):
+        folder = launch.out_folder(out)
         with console.recording() as notices:
             whole, stored = models.with_assignments(source, chosen.hints)
             whole = without_standardisation(whole.replace(variables=trees.cast(whole.variables, "float32")))

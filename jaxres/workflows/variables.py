@@ -84,7 +84,7 @@ def graft(target: Any, donor: Any, path: str, at: str | None = None) -> Any:
         kernels = [f"params/{node.name}/kernel" for node in head.classifiers(grafted.graph)[:1]]
         if paths.matching(at or path, kernels):  # Class names go with the head.
             fits = len(bundle.classes or ()) == grafted.num_classes
-            return grafted.replace(classes=bundle.classes if fits else None)
+            return grafted.replace(classes=bundle.classes if fits else None, multi_label=bundle.multi_label)
     return grafted
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from support import assert_same, images
 
-from jaxres.layers import cpu, plain, window
+from jaxres.kernels import machine
+from jaxres.layers import cpu, plain, precision, window
 
 
 @pytest.mark.parametrize(
@@ -71,3 +72,19 @@ def test_batch_norm(axis):
         np.float32([0, 1, 2]),
         transform=lambda function: jax.vmap(function, (0, None, None), axis_name="devices"),
     )
+
+
+@pytest.mark.parametrize(
+    ("amd", "asked", "kernels", "expected"),
+    [
+        (True, "", True, "bfloat16"),
+        (False, "", True, "float32"),
+        (True, "avx512", True, "float32"),
+        (True, "", False, "float32"),
+    ],
+)
+def test_auto_is_bfloat16_only_where_the_kernels_gain(monkeypatch, amd, asked, kernels, expected):
+    monkeypatch.setenv("JAXRES_KERNELS", asked)
+    monkeypatch.setattr(machine, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(machine, "_has", lambda feature: amd)
+    assert precision.resolve("auto", kernels) == expected

@@ -82,6 +82,7 @@ def test_a_grafted_head_brings_its_class_names(tiny, base):
         jaxres.graft(target, *what).classes for what in ((donor, "head"), (base, "head"), (donor, "stem"))
     ]
     assert found == [list("wxyz"), None, list("abcd")]
+    assert jaxres.graft(target, donor.replace(multi_label=True), "head").multi_label
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bf16"])
