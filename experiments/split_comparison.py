@@ -1,8 +1,8 @@
 """python experiments/split_comparison.py SOURCE TRAIN TEST OUT [EPOCHS]
 
 Splits SOURCE 1-2-2 by learned, clustered and random groups, and prunes it to the learned split's size. Each gets the
-same number of passes over TRAIN, which the learned one divides between its two phases. Checkpoints are chosen on a part
-of TRAIN, and TEST is scored only at the end. docs/splitting.md has the figures.
+same number of passes over TRAIN, of which the learned one spends a fifth on its groups. Checkpoints are chosen on a
+part of TRAIN, and TEST is scored only at the end. docs/splitting.md has the figures.
 """
 
 import pathlib
@@ -17,8 +17,10 @@ def main(source: str, train: str, test: str, folder: str, epochs: str = "40") ->
     out, models = pathlib.Path(folder), {"whole": jaxres.load(source)}
     groups: dict[str, Any] = {}
     for kind in ("learned", "clustered", "random"):
-        passes = float(epochs) / (2 if kind == "learned" else 1)
-        run = jaxres.split(source, train, groups="1-2-2", grouping=kind, epochs=passes, out=out / kind)
+        passes: dict[str, Any] = {"epochs": float(epochs)}
+        if kind == "learned":
+            passes = {"group_epochs": 0.2 * float(epochs), "epochs": 0.8 * float(epochs)}
+        run = jaxres.split(source, train, groups="1-2-2", grouping=kind, out=out / kind, **passes)
         models[kind], groups[kind] = run.model, " / ".join(map(", ".join, run.metrics["groups"]))
     share = round(models["learned"].params / models["whole"].params, 3)
     models["pruned"] = jaxres.prune(source, train, params=share, epochs=float(epochs), out=out / "pruned")

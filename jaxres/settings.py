@@ -216,7 +216,7 @@ class Splitting(Settings):
         "softmax", "softmax|simplex", "train the assignments' logits, or the assignments themselves"
     )
     gammas: Annotated[tuple[NotNegative, ...], Listed, Field(min_length=3, max_length=3)] | None = option(
-        None, "X", "weights of overlap, weight split and uniformity (default: 8, by the weights' size, 60)"
+        None, "X", "weights of overlap, weight split and uniformity (default: from the network)"
     )
     weighted: bool = option(True, "", "push the least split layers hardest")
     freeze_scale: bool = option(True, "", "keep the scales of the split stages' norms while grouping")

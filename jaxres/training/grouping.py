@@ -12,6 +12,8 @@ from jaxres.splitting import assignments, regularizers
 from jaxres.splitting.layout import CLASSES, Layout
 from jaxres.training.tasks import Arrays, Task
 
+_OVERLAP_WEIGHT, _SPLIT_WEIGHT, _UNIFORM_WEIGHT = 8.0, 30.0, 75.0
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grouping(Task):
@@ -88,3 +90,12 @@ def terms(layout: Layout, variables: Mapping[str, Any], weighted: bool) -> dict[
         "weight_split": split,
         "uniform": mean(regularizers.uniform),
     }
+
+
+def default_gammas(layout: Layout, variables: Mapping[str, Any], weighted: bool) -> tuple[float, ...]:
+    """The three weights for a trained network whose assignments are still undecided."""
+    # Batch norm makes the weights' size arbitrary, and the weight split grows with it.
+    size = float(terms(layout, variables, weighted)["weight_split"])
+    # Uniformity is a mean. Each of its terms must outweigh the whole weight split, which one large group avoids.
+    count = 1 + sum(bundle.level > 0 for bundle in layout.bundles)
+    return _OVERLAP_WEIGHT, float(f"{_SPLIT_WEIGHT / max(size, 1e-6):.1e}"), _UNIFORM_WEIGHT * count

@@ -30,7 +30,7 @@ from jaxres.workflows import (
 from jaxres.workflows.options import Options
 from jaxres.workflows.planning import Surgery
 
-_SMALL, _SMALL_IMAGES_SEEN = 64, 80_000
+_SMALL, _SMALL_IMAGES_SEEN, _FEW = 64, 80_000, 10_000
 _BATCHES = 12
 
 
@@ -150,6 +150,6 @@ class Recovery:
             paired = not self.options.update.loss and not given.get("batch_size", 0) % (
                 2 * jax.process_count()
             )
-            defaults |= {"cutmix": 1.0} if paired else {}
+            defaults |= {"cutmix": 1.0} if paired and len(train) <= _FEW else {}
             defaults |= {"epochs": min(max(_SMALL_IMAGES_SEEN // len(train), 5), 20)} if length else {}
         return defaults

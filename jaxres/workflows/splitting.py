@@ -16,7 +16,7 @@ from jaxres.pruning.cutting import without_standardisation
 from jaxres.reporting import groups as pictures
 from jaxres.settings import Hints, Splitting, flag, refuse_unknown
 from jaxres.splitting import assignments, clustering, cutting, regularizers
-from jaxres.splitting.layout import Layout, Tree
+from jaxres.splitting.layout import CLASSES, Layout, Tree
 from jaxres.surgery import trees
 from jaxres.training import config, grouping, hosts, identity
 from jaxres.training.config import Recipe
@@ -26,9 +26,8 @@ from jaxres.workflows.planning import Surgery
 from jaxres.workflows.recovery import Recovery
 
 _OF_LEARNING = ("form", "gammas", "weighted", "freeze_scale", "group_epochs")
-_OVERLAP_WEIGHT, _SPLIT_WEIGHT, _UNIFORM_WEIGHT = 8.0, 30.0, 60.0
 _ADAM_RATES = {"softmax": 0.03, "simplex": 0.006}
-_GROUPING, _UNDECIDED = "grouping", 0.5
+_GROUPING, _UNDECIDED, _LOPSIDED = "grouping", 0.5, 1.4
 _LARGEST_TREE = 16 << 20
 
 
@@ -153,6 +152,8 @@ def _grouped(
             f"The assignments still overlap by {overlap:.2f}, so the groups are partly chance. Raise --group-epochs "
             "or the first of --gammas."
         )
+    elif kind == "learned" and regularizers.uniform(np.asarray(soft[CLASSES])) > _LOPSIDED:
+        console.say("One group has most of the classes, so the cut saves little. Raise the last of --gammas.")
     return _Grouped(model, layout, assignments.hardened(layout, soft), soft, run)
 
 
@@ -224,9 +225,7 @@ def _learn(mend: Recovery, layout: Layout, how: Splitting) -> runs.Run:
     model, options = mend.whole, mend.options
     own = assignments.start(layout, how.form, options.update.seed)
     flat = trees.flatten(model.variables) | own
-    # Batch norm makes the weights' size arbitrary, and the weight split grows with it.
-    size = float(grouping.terms(layout, flat, how.weighted)["weight_split"])
-    gammas = how.gammas or (_OVERLAP_WEIGHT, float(f"{_SPLIT_WEIGHT / max(size, 1e-6):.1e}"), _UNIFORM_WEIGHT)
+    gammas = how.gammas or grouping.default_gammas(layout, flat, how.weighted)
     console.say(f"Learning the groups, with --gammas {' '.join(f'{gamma:g}' for gamma in gammas)}.")
 
     def factors(recipe: Recipe) -> dict[str, float]:

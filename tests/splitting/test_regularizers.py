@@ -119,3 +119,22 @@ def test_a_step_on_the_simplex():
     np.testing.assert_allclose(
         assignments.onto_simplex(np.float32([[1.2], [-0.2]])), [[1], [1e-5 / 1.2]], rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["resnet20", "resnet56"])
+def test_the_default_gammas_make_one_large_group_cost_more_than_two_equal_ones(name):
+    model = jaxres.create(name, 10)
+    layout = Layout.of(model, Tree.even((2, 2)))
+    variables = flat(model.variables)
+    gammas = grouping.default_gammas(layout, variables | assignments.start(layout, "simplex", 0), True)
+
+    def penalty(share_of_the_stream):
+        own = {}
+        for bundle in layout.bundles:
+            first = np.arange(len(bundle.units)) < len(bundle.units) * (
+                0.5 if bundle.level else share_of_the_stream
+            )
+            own[f"params/group/{bundle.name}/q"] = np.stack([first, ~first]).astype(np.float32)
+        return np.dot(gammas, list(grouping.terms(layout, variables | own, True).values()))
+
+    assert penalty(0.5) < penalty(0.9) < penalty(1)
