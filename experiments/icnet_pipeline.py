@@ -1,7 +1,7 @@
 """python experiments/icnet_pipeline.py camvid|cityscapes DATA OUT [SOURCE]
 
 ImageNet weights, then PSPNet, ICNet, ICNet pruned to half its widths and retrained, and that as ONNX. Run it again
-to resume. `camvid` takes about 15 minutes on 2 cores; docs/segmentation.md has its figures. `cityscapes` is the
+to resume. `camvid` is meant for 2 cores; docs/segmentation.md has its figures. `cityscapes` is the
 published setting, for GPUs and with TF-slim's resnet_v1_50.ckpt as SOURCE. It reached 73.8, 69.8 and 65.8 mIoU
 there, and has not been run with jaxres.
 """

@@ -1,5 +1,6 @@
 """The default recipes: every option that was left out is settled here, for fine-tuning or from scratch."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -8,11 +9,11 @@ import jax
 
 from jaxres import layers, settings
 from jaxres.errors import JaxresError
+from jaxres.graph import weights
 from jaxres.model import Model
 from jaxres.training import optimizers
 from jaxres.training.config import Augmenting, Recipe
 from jaxres.training.step import check_optimizer
-from jaxres.workflows import models
 from jaxres.workflows.options import Options
 
 _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS, _EPOCHS_FROM_SCRATCH = 5, 160, 50, 90
@@ -225,10 +226,15 @@ def _smaller_size(model: Model) -> tuple[int, int]:
 
 
 def _checked_size(model: Model, size: tuple[int, int]) -> tuple[int, int]:
-    try:
-        _ = models.checked(model.replace(preprocessing=model.preprocessing.replace(size=size))).num_classes
-    except JaxresError as error:
-        raise JaxresError(
-            f"The network does not run at --train-size {size[0]}x{size[1]}. Leave it out to train at its own size."
-        ) from error
-    return size
+    def shapes(at: tuple[int, int]) -> Any:
+        return model.graph and {
+            key: weight.shape for key, weight in weights.declared(model.graph, at).items()
+        }
+
+    with contextlib.suppress(JaxresError):
+        _ = model.replace(preprocessing=model.preprocessing.replace(size=size)).num_classes
+        if shapes(size) == shapes(model.preprocessing.size):
+            return size
+    raise JaxresError(
+        f"The network does not run at --train-size {size[0]}x{size[1]}. Leave it out to train at its own size."
+    )

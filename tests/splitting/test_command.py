@@ -2,12 +2,13 @@
 
 import json
 import pathlib
+import runpy
 import shutil
 
 import networks
 import numpy as np
 import pytest
-from support import QUICK, changed, command, flat, gap, refusal
+from support import QUICK, changed, command, flat, gap, refusal, tiny_model
 
 import jaxres
 from jaxres.settings import Hints
@@ -163,3 +164,16 @@ def test_a_split_model_prunes_takes_a_new_head_and_exports(run, tmp_path, oracle
 def test_mistakes(source, photos, tmp_path, capsys, flags, message):
     assert message in refusal(capsys, "split", source, photos, "--out", tmp_path / "out", *flags)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("name", "leaves"), [("wrn", 2), ("22k", 4)])
+def test_a_published_recipe_runs_for_a_few_steps(name, leaves, tmp_path):
+    script = runpy.run_path(pathlib.Path(__file__).parents[2] / "experiments/splitnet_published.py")
+    for phase in script["RECIPES"][name][1:]:
+        phase |= QUICK | {"max_steps": 2} | ({"train_size": 16} if "train_size" in phase else {})
+    classes = ["blue", "green", "red", "yellow"]
+    images = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
+    source = jaxres.replace_head(tiny_model(depths=(1,) * 4, widths=(8,) * 4), classes)
+    script["main"](name, (images, classes * 10), tmp_path, source)
+    assert len(json.loads((tmp_path / "cut/surgery.json").read_text())["surgery"]["groups"]) == leaves
+    assert jaxres.load(tmp_path / "split").params < source.params
