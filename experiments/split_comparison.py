@@ -13,7 +13,7 @@ import jaxres
 from jaxres.workflows.comparison import latencies
 
 
-def main(source: str, train: str, test: str, folder: str, epochs: str = "40") -> None:
+def main(source: str, train: str, test: str, folder: str, epochs: str = "5") -> None:
     out, models = pathlib.Path(folder), {"whole": jaxres.load(source)}
     groups: dict[str, Any] = {}
     for kind in ("learned", "clustered", "random"):
