@@ -63,7 +63,15 @@ class Child:
 
 
 def saved_steps(run):
-    return sorted(int(path.parent.name) for path in _glob(run, "checkpoints/*/step.json"))
+    return sorted(int(path.parent.name) for path in _glob(run, "checkpoints/*/step.json") if _is_whole(path))
+
+
+def _is_whole(manifest):
+    """The file exists a moment before it is written, and a kill in that moment leaves no checkpoint."""
+    try:
+        return manifest.read_text().endswith("\n}\n")
+    except FileNotFoundError:  # An old checkpoint was removed meanwhile.
+        return False
 
 
 def is_saving(run):
