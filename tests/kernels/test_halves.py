@@ -1,5 +1,6 @@
 """Convolutions with bfloat16 factors, against the plain operation."""
 
+import bfloat16
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,13 @@ import jaxres
 from jaxres.kernels import conv, machine
 from jaxres.layers import plain, window
 
-pytestmark = pytest.mark.skipif(not machine.has_bfloat16(), reason="this processor has no bfloat16")
+pytestmark = pytest.mark.skipif(not machine.instructions(), reason="the kernels do not run here")
+
+
+@pytest.fixture(autouse=True)
+def instructions(monkeypatch):
+    if not machine.has_bfloat16():
+        bfloat16.emulate(monkeypatch)
 
 
 def rounded(x):
