@@ -57,7 +57,7 @@ def test_no_sum_or_relu_of_a_resnet_stays_apart(train, fused):
 @pytest.mark.parametrize("options", [{}, {"freeze": ["batch_stats"]}], ids=str)
 def test_a_step_gives_the_plain_update(tiny, options):
     def after(**more):
-        step = jaxres.make_step(tiny, optax.sgd(1.0), **options, **more)
+        step = jaxres.make_step(tiny, optax.sgd(1.0), precision="float32", **options, **more)
         return flat(step.model(step(step.init(), images(8), np.arange(8) % 4)[0]).variables)
 
     ours, expected = after(), after(custom_gradients=False)
