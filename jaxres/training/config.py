@@ -144,9 +144,12 @@ class Objective(Settings):
     balance: bool = option(False, "", "draw every class equally often")
     teacher: Any = option(None, "SOURCE", "distil from this model, which must have the data's classes")
     distill: Annotated[float, Field(ge=0, le=1)] = option(
-        0.5, "FRACTION", "the teacher's share of the loss; 0 for no teacher"
+        0.5, "FRACTION", "the teacher's share of the loss; 0 for none"
     )
     temperature: Positive = option(2.0, "T", "softens the teacher's and the student's logits")
+    mimic: NotNegative | None = option(
+        None, "X", "weight of the distance from the teacher's last stage, channel by channel"
+    )
 
 
 class Update(Settings):

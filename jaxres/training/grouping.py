@@ -54,6 +54,10 @@ class Grouping(Task):
     def constants(self) -> Any:
         return self.inner.constants
 
+    @property
+    def taps(self) -> dict[str, str]:
+        return self.inner.taps
+
     def prepare(self, constants: Any, batch: Arrays) -> Arrays:
         return self.inner.prepare(constants, batch)
 

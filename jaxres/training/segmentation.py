@@ -36,7 +36,7 @@ class Segmentation(Classification):
         loss, labels = self._cross_entropy(logits, batch["label"]), _shrunk(batch["label"], logits)
         if self.teacher:
             wanted = Resize(align_corners=True, parent=None).compute({}, (batch["teacher"], logits), False)
-            loss = self._distilled(loss, logits, wanted)
+            loss = self._distilled(loss, logits, wanted) + self._mimicked(outputs, batch)
         for weight, aux in self._auxiliaries(outputs):
             loss += weight * self._cross_entropy(aux, batch["label"])
         return {"loss": loss, "accuracy": _mean(logits.argmax(-1) == labels, labels != IGNORE)}

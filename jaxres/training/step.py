@@ -105,6 +105,14 @@ class Updater:
     def _kernels(self) -> bool:
         return self.computation.custom_gradients and self.model.graph is not None
 
+    @functools.cached_property
+    def _network(self) -> Any:
+        graph = self.model.graph
+        if not graph or not self.task.taps:
+            return self.model.network
+        more = {name: graph.resolve(path) for name, path in self.task.taps.items()}
+        return dataclasses.replace(graph, outputs={**graph.outputs, **more})
+
     def _step(self, frozen: frozenset[str], state: State, batch: Flat, stop: jax.Array) -> tuple[State, Flat]:
         flat = trees.flatten(state.variables)
         trained = {key: flat[key] for key in rates.parameters(self.model) if key not in frozen}
@@ -188,9 +196,7 @@ class Updater:
 
         def loss(trained: Flat) -> tuple[jax.Array, tuple[Flat, Flat]]:
             variables = trees.update(state.variables, changed | trained)
-            outputs, updated = forward.apply(
-                self.model.network, variables, images, key, self.computation.remat
-            )
+            outputs, updated = forward.apply(self._network, variables, images, key, self.computation.remat)
             with options.using(dataclasses.replace(how, kernels=False)):  # A user's loss may run any network.
                 metrics = self.task.loss(outputs, prepared) | self.task.penalties(trees.flatten(variables))
             metrics["loss"] += metrics.pop("penalty", 0)

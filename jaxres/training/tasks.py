@@ -12,7 +12,7 @@ import optax
 
 from jaxres.errors import JaxresError
 from jaxres.layers import plain
-from jaxres.training.teacher import Teacher
+from jaxres.training.teacher import MAP, Teacher
 
 Arrays = Mapping[str, jax.Array]
 
@@ -32,6 +32,11 @@ class Task(abc.ABC):
     def constants(self) -> Any:
         """Arrays that `prepare` needs. They are arguments of the step, so that they stay out of its program."""
         return ()
+
+    @property
+    def taps(self) -> dict[str, str]:
+        """Further outputs that `loss` needs of a graph: each one's name, and its path."""
+        return {}
 
     def prepare(self, constants: Any, batch: Arrays) -> Arrays:
         """The batch with whatever `loss` needs that has no gradient."""
@@ -93,8 +98,12 @@ class Classification(Task):
     def constants(self) -> Any:
         return self.teacher.model.variables if self.teacher else ()
 
+    @property
+    def taps(self) -> dict[str, str]:
+        return {MAP: self.teacher.mimicry.student} if self.teacher and self.teacher.mimicry else {}
+
     def prepare(self, constants: Any, batch: Arrays) -> Arrays:
-        return {**batch, "teacher": self.teacher.logits(constants, batch["image"])} if self.teacher else batch
+        return {**batch, **self.teacher.targets(constants, batch["image"])} if self.teacher else batch
 
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
         # By name, because a transformation such as jax.checkpoint sorts a dict's keys.
@@ -102,6 +111,7 @@ class Classification(Task):
         logits = plain.widen(outputs[name])
         loss = self._mixed(name, logits, batch)
         loss = self._distilled(loss, logits, batch["teacher"]) if self.teacher else loss
+        loss += self._mimicked(outputs, batch)
         for weight, aux in self._auxiliaries(outputs) if name == "logits" else ():
             loss += weight * self._mixed(name, aux, batch) if aux.shape == logits.shape else 0
         hits = self._hits(logits, batch["label"])
@@ -114,6 +124,10 @@ class Classification(Task):
         temperature, share = self.teacher.temperature, self.teacher.share
         taught = temperature**2 * jnp.mean(self._divergence(logits / temperature, wanted / temperature))
         return (1 - share) * loss + share * taught
+
+    def _mimicked(self, outputs: Arrays, batch: Arrays) -> jax.Array | float:
+        mimicry = self.teacher.mimicry if self.teacher else None
+        return mimicry.loss(outputs[MAP], batch[MAP]) if mimicry else 0.0
 
     def _auxiliaries(self, outputs: Arrays) -> list[tuple[float, jax.Array]]:
         names = sorted(name for name in outputs if name.startswith("aux_logits"))

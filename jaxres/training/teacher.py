@@ -7,8 +7,46 @@ import jax
 import jax.numpy as jnp
 
 from jaxres.errors import JaxresError, some
+from jaxres.graph import backbone
+from jaxres.layers import plain
 from jaxres.model import Model, infer
 from jaxres.surgery import classes as class_names
+
+MAP = "last_stage"
+"""The name of the mimicked feature map, among the student's outputs and in a prepared batch."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Mimicry:
+    """A loss between the outputs of the two networks' last stages, which have these paths.
+
+    A map tells the student far more about an image than its logits do, which counts where images are few.
+    """
+
+    weight: float
+    teacher: str
+    student: str
+
+    @classmethod
+    def of(cls, weight: float, teacher: Model, student: Model) -> "Mimicry":
+        """Refuses networks whose channels cannot correspond."""
+        paths, widths = [], []
+        for role, model in (("teacher", teacher), ("student", student)):
+            if not model.graph or not (stages := backbone.stages(model.graph)):
+                raise JaxresError(f"--mimic needs stages, and the {role} has none. Pass --mimic 0.")
+            paths.append(stages[-1])
+            widths.append(model.graph.shapes()[model.graph.resolve(stages[-1])][-1])
+        if widths[0] != widths[1]:
+            raise JaxresError(
+                f"--mimic compares the last stages channel by channel, but the teacher's has {widths[0]} and the "
+                f"student's {widths[1]}. Pass --mimic 0."
+            )
+        return cls(weight, *paths)
+
+    def loss(self, found: jax.Array, wanted: jax.Array) -> jax.Array:
+        """The squared error as a share of the teacher's mean square, so that one weight suits any network."""
+        wanted = jax.image.resize(wanted, found.shape, "bilinear")
+        return self.weight * jnp.mean((plain.widen(found) - wanted) ** 2) / (jnp.mean(wanted**2) + 1e-12)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,9 +65,10 @@ class Teacher:
     temperature: float
     precision: str
     resizes: bool = True
+    mimicry: Mimicry | None = None
 
-    def logits(self, variables: Any, pixels: jax.Array) -> jax.Array:
-        """Its logits for the student's classes."""
+    def targets(self, variables: Any, pixels: jax.Array) -> dict[str, jax.Array]:
+        """Its logits for the student's classes, as `teacher`, and any map that the student mimics."""
         if pixels.dtype != jnp.uint8:
             raise JaxresError("A teacher normalises images in its own way. Give the batches as uint8 pixels.")
         if self.resizes:
@@ -37,8 +76,10 @@ class Teacher:
             pixels = jax.image.resize(pixels.astype(jnp.float32), shape, "bilinear")
         name = self.model.graph.trained_output if self.model.graph else "logits"
         images = self.model.preprocessing.normalize(pixels)
-        outputs = infer(self.model.network, variables, images, (name,), self.precision)
-        return outputs[name][..., jnp.array(self.columns)]
+        maps = {MAP: self.mimicry.teacher} if self.mimicry else {}
+        outputs = infer(self.model.network, variables, images, (name, *maps.values()), self.precision)
+        logits = outputs[name][..., jnp.array(self.columns)]
+        return {"teacher": logits} | {key: outputs[path] for key, path in maps.items()}
 
 
 def columns(teacher: Model, student: Model) -> tuple[int, ...]:

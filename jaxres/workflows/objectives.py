@@ -12,7 +12,7 @@ from jaxres.surgery import classes as class_names
 from jaxres.training import identity, tasks
 from jaxres.training import teacher as teachers
 from jaxres.training.segmentation import Segmentation
-from jaxres.training.teacher import Teacher
+from jaxres.training.teacher import Mimicry, Teacher
 from jaxres.workflows import models, recipes
 from jaxres.workflows.options import Options
 
@@ -29,12 +29,12 @@ def teacher(model: Model, options: Options) -> Teacher | None:
             "--balance and --class-weights balanced would correct the skew twice. Leave one out."
         )
     if objective.teacher is None:
-        for name in objective.model_fields_set & {"distill", "temperature"}:
+        for name in objective.model_fields_set & {"distill", "temperature", "mimic"}:
             raise JaxresError(
                 f"{settings.flag(name)} has no effect without a teacher. Pass --teacher SOURCE."
             )
         return None
-    if not objective.distill:
+    if not objective.distill and not objective.mimic:
         return None
     loaded = models.checked(models.as_model(objective.teacher, Hints()))
     columns = teachers.columns(loaded, model)
@@ -42,9 +42,9 @@ def teacher(model: Model, options: Options) -> Teacher | None:
     alike = model.segments or (
         loaded.preprocessing.size == model.preprocessing.size and recipes.takes_any_size(loaded)
     )
-    return Teacher(
-        loaded, columns, objective.distill, objective.temperature, options.update.precision, not alike
-    )
+    mimicry = Mimicry.of(objective.mimic, loaded, model) if objective.mimic else None
+    share, precision = objective.distill, options.update.precision
+    return Teacher(loaded, columns, share, objective.temperature, precision, not alike, mimicry)
 
 
 def scoring_task(model: Model, **more: Any) -> tasks.Classification:

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 from support import QUICK, changed, command, gap, tiny_model
 
 import jaxres
 from jaxres.training import optimizers, tasks
 from jaxres.training.config import Recipe
 from jaxres.training.progress import Watcher
-from jaxres.training.teacher import Teacher
+from jaxres.training.teacher import Mimicry, Teacher
 from jaxres.workflows import options as run_options
 from jaxres.workflows import recipes
 
@@ -107,6 +108,30 @@ def test_a_student_follows_its_teacher_whose_classes_match_by_name(train, photos
     taught, teachers = (jaxres.predict(model, photos / "val") for model in (tmp_path / "run", wrong))
     assert [found["label"] for found in taught] == [found["label"] for found in teachers]
     assert jaxres.evaluate(tmp_path / "run", photos)["top1"] == 0
+
+
+def test_the_mimic_loss_is_the_share_of_the_teachers_mean_square():
+    loss, wanted = Mimicry(10, "", "").loss, jnp.array([3.0, 4]).reshape(1, 1, 1, 2)
+    assert loss(jnp.array([4.0, 2]).reshape(wanted.shape), wanted) == pytest.approx(10 * (1 + 4) / (9 + 16))
+    assert loss(jnp.ones((1, 2, 2, 1)), jnp.full((1, 4, 4, 1), 2.0)) == pytest.approx(10 / 4)
+    assert loss(0 * wanted, 0 * wanted) == 0
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_student_comes_to_compute_the_last_stage_that_it_mimics(train, photos, remat):
+    teacher = jaxres.replace_head(tiny_model(seed=1), ["blue", "green", "red"])
+    run = train(teacher=teacher, distill=0, mimic=100, max_steps=60, validate_every=60, lr=0.03, remat=remat)
+    batch = teacher.preprocess([np.asarray(Image.open(path)) for path in photos.glob("val/*/*")])
+    models = teacher, tiny_model(num_classes=3), run.model
+    wanted, before, after = (model.features(batch, "stage2")["stage2"] for model in models)
+    assert np.mean((after - wanted) ** 2) < np.mean((before - wanted) ** 2) / 4
+
+
+def test_mimicry_needs_a_teacher_of_the_same_width(train):
+    with pytest.raises(jaxres.JaxresError, match="--mimic has no effect without a teacher"):
+        train(mimic=1)
+    with pytest.raises(jaxres.JaxresError, match="the teacher's has 24 and the student's 16"):
+        train(teacher=tiny_model(widths=(8, 24), num_classes=3), mimic=1)
 
 
 def test_a_run_with_every_augmentation_and_another_optimiser_resumes_exactly(train):
