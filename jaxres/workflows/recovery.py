@@ -14,6 +14,7 @@ from jaxres.checkpoint import destination, run_folder
 from jaxres.data import loader, passes, streams
 from jaxres.data.examples import Examples
 from jaxres.errors import JaxresError
+from jaxres.graph import backbone
 from jaxres.model import Model
 from jaxres.settings import Inference
 from jaxres.training import hosts, identity, optimizers
@@ -31,7 +32,7 @@ from jaxres.workflows.options import Options
 from jaxres.workflows.planning import Surgery
 
 _SMALL, _SMALL_IMAGES_SEEN, _FEW = 64, 80_000, 10_000
-_BATCHES = 12
+_BATCHES, _MIMIC = 12, 100.0
 
 
 def options_of(keywords: Mapping[str, Any], command: str) -> Options:
@@ -103,6 +104,23 @@ class Recovery:
         model = model.replace(multi_label=model.multi_label or sets[0].multi_label)
         return cls(model, datasets.numbered(sets, model), options, about, folder, began)
 
+    def mimicking(self) -> "Recovery":
+        """For a cut that keeps every channel: where images are few and small, it also mimics the whole model."""
+        objective, graph = self.options.objective, self.whole.graph
+        taught = objective.teacher is None and objective.distill and graph and backbone.stages(graph)
+        if not (taught and self._scarce):
+            return self
+        return dataclasses.replace(self, options=self.options.with_defaults({"mimic": _MIMIC}))
+
+    @property
+    def _scarce(self) -> bool:
+        train = self.sets[0]
+        return (
+            isinstance(train, Examples)
+            and len(train) <= _FEW
+            and max(self.whole.preprocessing.size) <= _SMALL
+        )
+
     def samples(self) -> list[np.ndarray]:
         """Equal batches of training images, as they are scored. Every host gets the same."""
         train, preprocessing, size = self.sets[0], self.whole.preprocessing, comparison.batch_size(self.whole)
@@ -150,6 +168,6 @@ class Recovery:
             paired = not self.options.update.loss and not given.get("batch_size", 0) % (
                 2 * jax.process_count()
             )
-            defaults |= {"cutmix": 1.0} if paired and len(train) <= _FEW else {}
+            defaults |= {"cutmix": 1.0} if paired and self._scarce else {}
             defaults |= {"epochs": min(max(_SMALL_IMAGES_SEEN // len(train), 5), 20)} if length else {}
         return defaults

@@ -77,7 +77,7 @@ def split(
             mend = (
                 None
                 if data is None
-                else Recovery.of(whole, data, chosen, about | {"start": notices}, folder, began)
+                else Recovery.of(whole, data, chosen, about | {"start": notices}, folder, began).mimicking()
             )
         whole = mend.whole if mend else whole
         found = _grouped(whole, mend, stored, how, kind, chosen.update.seed)

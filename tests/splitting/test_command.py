@@ -45,6 +45,13 @@ def test_one_command_groups_cuts_and_retrains(run, source, photos, capsys):
     assert all(f'alt="The {name}"' in text for name in ("classes", "assignments", "weights"))
 
 
+def test_few_small_images_are_mimicked_unless_there_is_no_teacher(run, source, photos, tmp_path):
+    untaught = jaxres.split(source, photos, groups="2", grouping="random", distill=0, out=tmp_path, **QUICK)
+    folders = run.out, f"{run.out}/phases/grouping", untaught.out
+    configs = [json.loads(pathlib.Path(folder, "run.json").read_text())["config"] for folder in folders]
+    assert [config["mimic"] for config in configs] == [100, 100, None]
+
+
 def test_a_command_that_overwrites_keeps_its_finished_phase_until_it_ends(
     run, source, photos, tmp_path, capsys
 ):
