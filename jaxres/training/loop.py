@@ -104,8 +104,8 @@ class Loop:
                 batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
                 for watcher in self._watchers:
                     watcher.before_step(progress.step + 1, batch["image"], self.state)
-                update, stop = plan.updater.at(progress.step), devices.each(self._wants_to_stop())
-                self.state, metrics = update(self.state, devices.spread(batch, passes), stop)
+                stop = devices.each(self._wants_to_stop())
+                self.state, metrics = plan.updater.step(self.state, devices.spread(batch, passes), stop)
                 progress.step += 1
                 self._unread.append((progress.step, metrics))
                 self._read_metrics(leave=1)  # The devices work on one step while the host looks at the last.

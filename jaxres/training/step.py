@@ -73,28 +73,26 @@ class Updater:
             np.int32(0), variables, optimizer, average, np.float32(_FIRST_LOSS_SCALE), self.task.constants
         )
 
-    def at(self, step: int) -> Any:
-        """The mapped function for this step: (state, batch, stop) to (state, metrics). It donates the state.
+    @functools.cached_property
+    def step(self) -> Any:
+        """The mapped function: (state, batch, stop) to (state, metrics). It donates the state.
 
         `batch` is as `devices.spread` gives it. `metrics["stop"]` is positive if any host's `stop` is.
         """
-        return self._phases[max(first for first in self._phases if first <= step)]
+        # Each set of frozen layers is a branch, which computes no gradient that it does not need.
+        firsts = sorted(set(self.first_steps.values()) - {rates.NEVER})
+        frozen = [frozenset(k for k, own in self.first_steps.items() if own > first) for first in firsts]
+        branches = [functools.partial(self._step, keys) for keys in frozen]
+
+        def step(state: State, batch: Flat, stop: jax.Array) -> Any:
+            return jax.lax.switch(jnp.sum(state.step >= np.array(firsts[1:])), branches, state, batch, stop)
+
+        return devices.mapped(step, True)
 
     @staticmethod
     def result(state: State) -> Any:
         """The variables to validate and save."""
         return trees.update(state.variables, state.average)
-
-    @functools.cached_property
-    def _phases(self) -> dict[float, Any]:
-        # Each set of frozen layers has its own program, which computes no gradient that it does not need.
-        firsts = set(self.first_steps.values()) - {rates.NEVER}
-        frozen = {
-            first: frozenset(k for k, own in self.first_steps.items() if own > first) for first in firsts
-        }
-        return {
-            first: devices.mapped(functools.partial(self._step, keys), True) for first, keys in frozen.items()
-        }
 
     @functools.cached_property
     def precision(self) -> str:

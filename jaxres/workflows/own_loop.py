@@ -41,12 +41,12 @@ class Step:
         """
         if jax.default_backend() == "cpu":  # With many steps queued, several CPU devices can deadlock.
             jax.block_until_ready(state.step)
-        state, metrics = self._updater.at(0)(state, *self._arguments(images, labels))
+        state, metrics = self._updater.step(state, *self._arguments(images, labels))
         return state, {k: v.addressable_data(0).reshape(()) for k, v in metrics.items() if k != "stop"}
 
     def lower(self, state: State, images: Any, labels: Any) -> jax.stages.Lowered:
         """The program for such a call, to read its text, cost or memory."""
-        lowered: jax.stages.Lowered = self._updater.at(0).lower(state, *self._arguments(images, labels))
+        lowered: jax.stages.Lowered = self._updater.step.lower(state, *self._arguments(images, labels))
         return lowered
 
     def model(self, state: State) -> Model:

@@ -77,6 +77,13 @@ def test_layers_unfreeze_on_time_with_a_fresh_optimiser(finetune, tiny, tmp_path
     assert np.median(move) == pytest.approx(rate, rel=0.01)
 
 
+def test_unfreezing_compiles_no_further_step(finetune, caplog):
+    with jax.log_compiles():
+        finetune(max_steps=10, unfreeze={"stem": 2, "stage1": 1})
+    take_images = sum(text.startswith("Compiling") and "uint8" in text for text in caplog.messages)
+    assert take_images == 2  # The step, and the validation.
+
+
 def test_weight_decay_goes_by_path(finetune, tiny):
     options = {"max_steps": 1, "lr": 0.1, "weight_decay": 1, "decay_scale": {"stem": 2, "stage1": 0}}
     after = flat(finetune(loss=lambda logits, _: 0 * logits.sum(), **options).model.variables)

@@ -152,7 +152,7 @@ def test_the_step_lowers_for_accelerators_with_xlas_own_operations(monkeypatch, 
     )
     state, arguments = step.init(), step._arguments(np.uint8(X), Y)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    traced = jax.jit(step._updater.at(0)).trace(state, *arguments)  # pmap cannot name a platform itself.
+    traced = jax.jit(step._updater.step).trace(state, *arguments)  # pmap cannot name a platform itself.
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "select_and_scatter" in text
     assert "all_reduce" in text
