@@ -78,6 +78,7 @@ class Evaluation:
                 if abandon():
                     return None
                 waiting.append(self._score(replicated, devices.spread(batch)))
+                devices.wait_on_cpu(waiting[-1])
                 if len(waiting) > _BATCHES_IN_FLIGHT:
                     add(waiting.popleft())
                     show(round(sums["count"]), "")

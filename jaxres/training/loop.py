@@ -16,7 +16,7 @@ from jaxres import console
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
-from jaxres.training import devices, hosts, saver, signals
+from jaxres.training import devices, hosts, memory, saver, signals
 from jaxres.training.evaluation import Evaluation, Scores
 from jaxres.training.progress import Progress, Record, Watcher, means
 from jaxres.training.step import State, Updater
@@ -109,6 +109,7 @@ class Loop:
                 progress.step += 1
                 self._unread.append((progress.step, metrics))
                 self._read_metrics(leave=1)  # The devices work on one step while the host looks at the last.
+                devices.wait_on_cpu(metrics)
                 if self._note:
                     show(progress.step * images, self._note)
                 self._validate_and_save()
@@ -177,6 +178,7 @@ class Loop:
             self._read_metrics(leave=0)
             if validate:
                 self._validate()
+            memory.give_back()
             if step > self._saved:  # Writing a step again would put its checkpoint at risk.
                 self._take()
         if plan.patience and step < plan.steps and self.progress.since_best() >= plan.patience:

@@ -12,16 +12,19 @@ import jax
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_CORES = 8
-_HOLES, _HOLE = 16, 48 << 20
+_HOLES, _HOLE = 32, 48 << 20
 
 
 def share_one_heap() -> None:
     """Lets XLA's threads use the main heap, which alone can keep a block of over 64 MB.
 
     It works only before JAX's first computation. With many cores, threads would wait for that heap's lock.
+    Calls also become synchronous: one in the background frees its memory only after it has reported its end,
+    and so the next may take as much again.
     """
     if platform.libc_ver()[0] == "glibc" and len(os.sched_getaffinity(0)) <= _MOST_CORES:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 @functools.cache
@@ -31,7 +34,7 @@ def keep_freed() -> None:
     A small block that came to lie behind the working memory would force the next step to take as much again.
     So holes are left for small blocks. They cost no memory until they are used.
     """
-    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+    if not _applies():
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
@@ -39,3 +42,13 @@ def keep_freed() -> None:
     libc.malloc.restype, libc.realloc.restype = ctypes.c_void_p, ctypes.c_void_p
     for block in [libc.malloc(ctypes.c_size_t(_HOLE)) for _ in range(_HOLES + 1)][::-1]:
         libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(1))  # What stays keeps the holes apart.
+
+
+def give_back() -> None:
+    """Returns the kept pages, before other work whose blocks would lie beside them."""
+    if _applies():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _applies() -> bool:
+    return jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc"

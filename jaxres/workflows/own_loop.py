@@ -39,8 +39,7 @@ class Step:
         Returns:
             The new state, and the scalars `loss`, `grad_norm` and, for class numbers, `top1`.
         """
-        if jax.default_backend() == "cpu":  # With many steps queued, several CPU devices can deadlock.
-            jax.block_until_ready(state.step)
+        devices.wait_on_cpu(state.step)
         state, metrics = self._updater.step(state, *self._arguments(images, labels))
         return state, {k: v.addressable_data(0).reshape(()) for k, v in metrics.items() if k != "stop"}
 
