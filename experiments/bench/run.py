@@ -126,22 +126,25 @@ class Bench:
 
     def finetune(self) -> Iterator[Row]:
         """Each jaxres run starts without compiled code, and is judged by its last model, not by its best."""
-        source, data = f"timm/{self.models[0]}.a1_in1k", self._photos()
-        ours, peer, top1 = [], [], {"jaxres": list[float](), "peer": list[float]()}
-        for seed in map(str, self.seeds):
-            with tempfile.TemporaryDirectory() as folder:
-                flags = ["--from", source, "--seed", seed, "--out", f"{folder}/run", "--quiet"]
-                ours.append(whole([*COMMAND, "finetune", data, *flags], JAXRES_CACHE=f"{folder}/cache")[0])
-                records = map(json.loads, pathlib.Path(folder, "run/metrics.jsonl").read_text().splitlines())
-                top1["jaxres"].append([record["val"]["top1"] for record in records if "val" in record][-1])
-            seconds, output, _ = whole(
-                [*PEER, "finetune", source, data, seed, self.precisions[-1]], **KEEPING_MEMORY
-            )
-            peer.append(seconds)
-            top1["peer"].append(json.loads(output)["top1"])
-            print(f"Seed {seed}: {ours[-1]:.0f} s and {peer[-1]:.0f} s, {top1}", file=sys.stderr, flush=True)
-        means = {side: statistics.mean(values) for side, values in top1.items()}
-        yield compared(f"finetune {self.models[0]}", "s", ours, peer, top1=top1, mean_top1=means)
+        for model in self.models:
+            source, data = f"timm/{model}.a1_in1k", self._photos()
+            ours, peer, top1 = [], [], {"jaxres": list[float](), "peer": list[float]()}
+            for seed in map(str, self.seeds):
+                with tempfile.TemporaryDirectory() as folder:
+                    flags = ["--from", source, "--seed", seed, "--out", f"{folder}/run", "--quiet"]
+                    ours.append(whole([*COMMAND, "finetune", data, *flags], JAXRES_CACHE=f"{folder}/cache"))
+                    log = pathlib.Path(folder, "run/metrics.jsonl").read_text().splitlines()
+                top1["jaxres"].append([r["val"]["top1"] for r in map(json.loads, log) if "val" in r][-1])
+                peer.append(
+                    whole([*PEER, "finetune", source, data, seed, self.precisions[-1]], **KEEPING_MEMORY)
+                )
+                top1["peer"].append(json.loads(peer[-1][1])["top1"])
+                print(f"Seed {seed}: {ours[-1][0]:.0f} s and {peer[-1][0]:.0f} s, {top1}", file=sys.stderr)
+            means = {side: statistics.mean(values) for side, values in top1.items()}
+            seconds = ([run[0] for run in side] for side in (ours, peer))
+            yield compared(f"finetune {model}", "s", *seconds, top1=top1, mean_top1=means)
+            peaks = ([run[2] / 1e6 for run in side] for side in (ours, peer))
+            yield compared(f"finetune {model}, peak host memory", "MB", *peaks)
 
     def scale(self) -> Iterator[Row]:
         """An epoch of ResNet-20 on ten times the images, against one on 1,000. The image cache is off."""
