@@ -85,7 +85,7 @@ class Loop:
         plan, progress, passes = self.plan, self.progress, self.plan.updater.update.accumulate
         if progress.step:
             console.say(f"Resuming {self.folder.path} from step {progress.step} of {plan.steps}.")
-        images = plan.batch_size * passes
+        images, heap = plan.batch_size * passes, memory.Heap()
         with (
             contextlib.closing(self._saver),
             contextlib.ExitStack() as watching,
@@ -104,6 +104,7 @@ class Loop:
                 batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
                 for watcher in self._watchers:
                     watcher.before_step(progress.step + 1, batch["image"], self.state)
+                heap.before_step()
                 stop = devices.each(self._wants_to_stop())
                 self.state, metrics = plan.updater.step(self.state, devices.spread(batch, passes), stop)
                 progress.step += 1
@@ -178,7 +179,6 @@ class Loop:
             self._read_metrics(leave=0)
             if validate:
                 self._validate()
-            memory.give_back()
             if step > self._saved:  # Writing a step again would put its checkpoint at risk.
                 self._take()
         if plan.patience and step < plan.steps and self.progress.since_best() >= plan.patience:

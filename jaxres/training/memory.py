@@ -44,10 +44,28 @@ def keep_freed() -> None:
         libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(1))  # What stays keeps the holes apart.
 
 
-def give_back() -> None:
-    """Returns the kept pages, before other work whose blocks would lie beside them."""
-    if _applies():
-        ctypes.CDLL(None).malloc_trim(0)
+class Heap:
+    """Keeps one step's working memory resident, and no second copy.
+
+    That memory is the heap's free end. A small block can still come to lie behind it and cut it off, and the
+    next step then takes new pages. The end's size shows this beforehand.
+    """
+
+    def __init__(self) -> None:
+        self._libc, self._end = ctypes.CDLL(None) if _applies() else None, 0
+        if self._libc:
+            self._libc.mallinfo.restype = _Mallinfo
+
+    def before_step(self) -> None:
+        """Gives the free pages back if the step will not use them."""
+        if self._libc:
+            last, self._end = self._end, self._libc.mallinfo().keepcost
+            if abs(self._end - last) > _HOLE:
+                self._libc.malloc_trim(0)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_uint * 9), ("keepcost", ctypes.c_uint))
 
 
 def _applies() -> bool:
