@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from jaxres import layers
 from jaxres.graph.graph import Graph, Node
@@ -13,10 +13,11 @@ _GAINS = "/"
 """Marks a reading of a folded norm itself, where its name alone may stand for the convolution that took it in."""
 
 
-def fuse(graph: Graph, inputs: Mapping[str, Shape], train: bool) -> Graph:
+def fuse(graph: Graph, inputs: Mapping[str, Shape], settled: Container[str]) -> Graph:
     """The same function of the same variables, for inputs of these shapes, in fewer nodes and without taps.
 
-    A batch norm takes in the sum and the ReLU after it. In inference, the convolution before it takes in all three.
+    A batch norm takes in the sum and the ReLU after it. Where those are `settled`, as in inference, the
+    convolution before it takes in all three.
     """
     shapes, readers = dataclasses.replace(graph, inputs=inputs).shapes(), collections.defaultdict(list)
     for node in graph.nodes:
@@ -37,7 +38,8 @@ def fuse(graph: Graph, inputs: Mapping[str, Shape], train: bool) -> Graph:
         relu = bool(after and isinstance(after.layer, layers.Activation) and after.layer.kind == "relu")
         chain += [after] if after and relu else []
         before = graph.by_name.get(norm.inputs[0])
-        if not train and before and isinstance(before.layer, layers.Conv) and before.name in only_reader:
+        folds = chain[-1].name in settled
+        if folds and before and isinstance(before.layer, layers.Conv) and before.name in only_reader:
             folded = fused.FoldedNorm(**norm.layer.settings(), features=before.layer.features, parent=None)
             layer = fused.FusedConv(**before.layer.settings(), relu=relu, parent=None)
             made = [Node(norm.name, folded, before.inputs)]

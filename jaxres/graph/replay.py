@@ -37,7 +37,8 @@ def within(
     graph = graph.slice({path: path for path in outputs})
     values = dict(zip(graph.inputs, inputs, strict=True))
     if all(not isinstance(x, Traced) and options.current().on_kernels(x) for x in inputs):
-        graph = fuse(graph, {name: x.shape[1:] for name, x in values.items()}, train)
+        settled = options.current().settled if train else graph.by_name
+        graph = fuse(graph, {name: x.shape[1:] for name, x in values.items()}, settled)
     for node in graph.nodes:
         scope: Any = module.scope
         for part in node.name.split("/"):

@@ -254,6 +254,13 @@ class Vector(Value):
     def __mul__(self, other: "Vector | float") -> "Vector":
         return Vector(self.code, self._with("fmul", other))
 
+    def __truediv__(self, other: "Vector | float") -> "Vector":
+        return Vector(self.code, self._with("fdiv", other))
+
+    def root(self) -> "Vector":
+        """The square root."""
+        return Vector(self.code, self.code.call(self.type, f"llvm.sqrt.v{self.code.lanes}f32", self))
+
     def compare(self, relation: str, other: "Vector | float") -> Mask:
         """By one of LLVM's relations, such as "olt" (less, and neither is NaN) or "uno" (either is NaN)."""
         return Mask(self.code, self._with(f"fcmp {relation}", other))

@@ -113,10 +113,10 @@ def _forward(
     x: jax.Array, kernel: jax.Array, w: Window, halves: bool, then: Finish | None = None
 ) -> jax.Array:
     if _suits_winograd(w):
-        return winograd.forward(x, product.pack(kernel), w, then)
+        return winograd.forward(x, product.pack(kernel, x), w, then)
     w, run = _in_runs(w)
     taps = jnp.pad(kernel.reshape(w.taps, 1, run, -1), [(0, 0), (0, 0), (0, run % 2 * halves), (0, 0)])
-    return direct.forward(x, product.pack(taps, halves=halves), w, run, halves, then)
+    return direct.forward(x, product.pack(taps, x, halves=halves), w, run, halves, then)
 
 
 def _in_runs(w: Window) -> tuple[Window, int]:
@@ -127,13 +127,12 @@ def _input_gradient(grad: jax.Array, kernel: jax.Array, w: Window, halves: bool)
     if _is_thin(w):
         kernel = whole_vectors(kernel, 2)
         wide = w._replace(channels=kernel.shape[2])
-        return direct.input_gradient(grad, product.pack(kernel, True, halves), wide, halves)[
-            ..., : w.channels
-        ]
+        packed = product.pack(kernel, grad, True, halves)
+        return direct.input_gradient(grad, packed, wide, halves)[..., : w.channels]
     back = w.backwards()
     if _suits_winograd(w):
-        return winograd.forward(grad, product.pack(kernel, transposed=True), back, turn=True, halves=halves)
-    packed = product.pack(kernel, True, halves)
+        return winograd.forward(grad, product.pack(kernel, grad, True), back, turn=True, halves=halves)
+    packed = product.pack(kernel, grad, True, halves)
     if w.taps == w.stride_y == w.stride_x == 1:
         return direct.forward(grad, packed, back, w.features, halves)
     return direct.input_gradient(grad, packed, w, halves)

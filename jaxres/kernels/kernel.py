@@ -35,9 +35,18 @@ class Kernel:
         self._kinds = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     def __call__(
-        self, *arguments: jax.Array | None, out: Sequence[Any], tasks: int, scratch: int = 0, **numbers: Any
+        self,
+        *arguments: jax.Array | None,
+        out: Sequence[Any],
+        tasks: int,
+        scratch: int = 0,
+        reuse: dict[int, int] | None = None,
+        **numbers: Any,
     ) -> list[Any]:
-        """Runs it. `out` has each result's shape, and `scratch` is a number of float32 values."""
+        """Runs it. `out` has each result's shape, and `scratch` is a number of float32 values.
+
+        `reuse` maps the place of an argument to that of the result which may overwrite it.
+        """
         given = [argument for argument in arguments if argument is not None]
         if any(argument.dtype != jnp.float32 for argument in given):
             raise TypeError(f"{self._function.__name__} takes float32, not {[a.dtype for a in given]}")
@@ -49,7 +58,7 @@ class Kernel:
         name = self._register([a is not None for a in arguments], [s is not None for s in out], flags)
         values = [tasks, workers, scratch, *jax.tree.leaves([numbers[key] for key in self._kinds])]
         shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in out if shape is not None]
-        call = jax.ffi.ffi_call(name, shapes, vmap_method="sequential")
+        call = jax.ffi.ffi_call(name, shapes, vmap_method="sequential", input_output_aliases=reuse)
         results = iter(call(*given, numbers=np.array(values, np.int64)))
         return [None if shape is None else next(results) for shape in out[:-1]]
 

@@ -1,4 +1,7 @@
-"""Batch norm together with the sum and the ReLU after it, in two passes over memory each way."""
+"""Batch norm together with the sum and the ReLU after it, in two passes over memory each way.
+
+The arithmetic on each channel's numbers is in the kernels too, since XLA would compile a loop for each piece of it.
+"""
 
 import functools
 import math
@@ -11,11 +14,10 @@ from jax import lax
 
 from jaxres.kernels.code import Code, Int, Pointer, Vector
 from jaxres.kernels.kernel import Kernel, parts, whole_vectors
-from jaxres.kernels.sums import total
 
 _TOGETHER = 8
 """Rows that are summed in registers. Summing in three levels keeps the rounding small."""
-_MOST_TASKS, _LEAST_VALUES = 64, 2**16
+_MOST_TASKS, _LEAST_VALUES, _SAMPLED = 64, 2**16, 8
 
 
 class How(NamedTuple):
@@ -34,13 +36,12 @@ class How(NamedTuple):
 def moments(x: jax.Array, axis: str | None) -> tuple[jax.Array, jax.Array]:
     """Each channel's mean and biased variance, without a gradient."""
     channels, x = x.shape[-1], whole_vectors(lax.stop_gradient(x))
-    rows = x.reshape(-1, x.shape[-1])
-    # Measured from near the mean, E[x^2] - E[x]^2 does not cancel to noise when the spread is small.
-    near = _mean(rows[:: max(len(rows) // 16, 1) | 1].mean(0), axis)
     sizes = _sizes(x)
-    (sums,) = _moments(x, near, out=[(sizes["tasks"], 2, x.shape[-1])], **sizes)
-    first, second = _mean(total(sums) / len(rows), axis)
-    return (near + first)[:channels], jnp.maximum(second - first * first, 0)[:channels]
+    (sums,) = _moments(x, out=[(sizes["tasks"], 3, x.shape[-1])], **sizes)
+    own, var = _merged_moments(sums, out=[x.shape[-1:]] * 2, **sizes | {"tasks": 1})
+    mean = _mean(own, axis)
+    var = _mean(var + jnp.square(own - mean), axis) if axis else var
+    return mean[:channels], var[:channels]
 
 
 def normalize(
@@ -79,24 +80,29 @@ def _forward(
     inverse: jax.Array,
     shortcut: jax.Array | None,
 ) -> tuple[jax.Array, tuple[jax.Array | None, ...]]:
-    gain = scale * inverse
-    (y,) = _normalize(x, mean, gain, bias, shortcut, out=[x.shape], relu=how.relu, **_sizes(x))
+    vectors = (scale, bias, mean, inverse)
+    (y,) = _normalize(x, *vectors, shortcut, out=[x.shape], relu=how.relu, **_sizes(x))
     # Without a shortcut, the ReLU's mask is cheaper to compute again from x than to read from y.
-    return y, (x, mean, gain, bias, inverse, None if shortcut is None else y)
+    return y, (x, *vectors, None if shortcut is None else y)
 
 
 def _backward(how: How, saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array | None, ...]:
-    x, mean, gain, bias, inverse, y = saved
+    """Each result overwrites a map that is read for the last time, which saves fetching its room from memory."""
+    x, scale, bias, mean, inverse, y = saved
     sizes, masks, relu = _sizes(x), how.relu and y is not None, how.relu and y is None
-    out = [(sizes["tasks"], 2, x.shape[-1]), x.shape if masks else None]
     sums, masked = _gradient_sums(
-        grad, x, mean, gain, bias, y if masks else None, out=out, relu=relu, **sizes
+        *(grad, x, scale, bias, mean, inverse, y if masks else None),
+        out=[(sizes["tasks"], 2, x.shape[-1]), x.shape if masks else None],
+        reuse={0: 1} if masks else None,
+        relu=relu,
+        **sizes,
     )
-    grad, (bias_grad, scale_grad) = masked if masks else grad, total(sums)
-    means = jnp.stack([bias_grad, scale_grad * inverse**2]) / sizes["rows"]
-    means = _mean(means, how.axis) if how.of_batch else jnp.zeros_like(means)
-    (x_grad,) = _gradient(grad, x, mean, gain, bias, means, out=[x.shape], relu=relu, **sizes)
-    return x_grad, scale_grad * inverse, bias_grad, None, None, None if y is None else grad
+    bias_grad, scale_grad = _merged_sums(sums, inverse, out=[x.shape[-1:]] * 2, **sizes | {"tasks": 1})
+    grad, totals = masked if masks else grad, [bias_grad, scale_grad]
+    if not how.of_batch or how.axis:
+        totals = list(_mean(jnp.stack(totals), how.axis)) if how.of_batch else [jnp.zeros_like(bias)] * 2
+    (x_grad,) = _gradient(grad, *saved[:5], *totals, out=[x.shape], reuse={1: 0}, relu=relu, **sizes)
+    return x_grad, scale_grad, bias_grad, None, None, None if y is None else grad
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -117,7 +123,7 @@ def _sum(
     terms: Callable[[Int, Int], tuple[Vector, ...]],
 ) -> None:
     """Sums a and a * b over the task's rows, where `terms(place, channel)` gives a and b."""
-    (start, length), out = task.block(block, rows), out + 2 * task * channels
+    start, length = task.block(block, rows)
     for k in code.across(2 * channels):
         out[k] = 0.0
     for first, count in code.blocks(start + length, _TOGETHER, start):
@@ -143,18 +149,43 @@ def _where_positive(y: Vector, grad: Vector) -> Vector:
 
 @Kernel
 def _moments(
+    code: Code, task: Int, _: Pointer, x: Pointer, out: Pointer, *, block: Int, rows: Int, channels: Int
+) -> None:
+    """Measured from near the mean, E[x^2] - E[x]^2 does not cancel to noise when the spread is small."""
+    (first, count), near = task.block(block, rows), out + 3 * task * channels
+    sampled = [x + (first + count * (2 * i + 1) // (2 * _SAMPLED + 1)) * channels for i in range(_SAMPLED)]
+    for k in code.across(channels):
+        near[k] = sum((row[k] for row in sampled), code.floats(0)) / _SAMPLED
+    _sum(code, task, near + channels, block, rows, channels, lambda at, k: (x[at] - near[k],) * 2)
+
+
+@Kernel
+def _merged_moments(
     code: Code,
-    task: Int,
+    _task: Int,
     _: Pointer,
-    x: Pointer,
-    near: Pointer,
-    out: Pointer,
+    sums: Pointer,
+    mean: Pointer,
+    var: Pointer,
     *,
     block: Int,
     rows: Int,
     channels: Int,
 ) -> None:
-    _sum(code, task, out, block, rows, channels, lambda at, k: (x[at] - near[k],) * 2)
+    def about(centre: Vector, k: Int) -> list[Vector]:
+        """The mean of x - centre, and that of its square."""
+        first, second = code.variable(code.floats(0)), code.variable(code.floats(0))
+        for task in code.range(rows.parts(block)):
+            near, plain, squares = (sums[(3 * task + i) * channels + k] for i in range(3))
+            moved = (near - centre).times_plus(task.block(block, rows)[1].spread(), plain)
+            first.value += moved
+            second.value += (near - centre).times_plus(moved + plain, squares)
+        return [total.value / rows.spread() for total in (first, second)]
+
+    for k in code.across(channels):
+        mean[k] = centre = sums[k] + about(sums[k], k)[0]
+        rest, square = about(centre, k)
+        var[k] = (square - rest * rest).at_least(code.floats(0))
 
 
 @Kernel
@@ -163,9 +194,10 @@ def _normalize(
     task: Int,
     _: Pointer,
     x: Pointer,
-    mean: Pointer,
-    gain: Pointer,
+    scale: Pointer,
     bias: Pointer,
+    mean: Pointer,
+    inverse: Pointer,
     shortcut: Pointer | None,
     out: Pointer,
     *,
@@ -175,7 +207,7 @@ def _normalize(
     channels: Int,
 ) -> None:
     for at, k in _places(code, task, block, rows, channels):
-        y = (x[at] - mean[k]).times_plus(gain[k], bias[k])
+        y = (x[at] - mean[k]).times_plus(scale[k] * inverse[k], bias[k])
         y = y if shortcut is None else y + shortcut[at]
         out[at] = y.at_least(code.floats(0)) if relu else y
 
@@ -187,9 +219,10 @@ def _gradient_sums(
     _: Pointer,
     grad: Pointer,
     x: Pointer,
-    mean: Pointer,
-    gain: Pointer,
+    scale: Pointer,
     bias: Pointer,
+    mean: Pointer,
+    inverse: Pointer,
     y: Pointer | None,
     out: Pointer,
     masked: Pointer,
@@ -203,9 +236,32 @@ def _gradient_sums(
         own, centred = grad[at], x[at] - mean[k]
         if y is not None:
             masked[at] = own = _where_positive(y[at], own)
-        return _where_positive(centred.times_plus(gain[k], bias[k]), own) if relu else own, centred
+        if relu:
+            own = _where_positive(centred.times_plus(scale[k] * inverse[k], bias[k]), own)
+        return own, centred
 
-    _sum(code, task, out, block, rows, channels, terms)
+    _sum(code, task, out + 2 * task * channels, block, rows, channels, terms)
+
+
+@Kernel
+def _merged_sums(
+    code: Code,
+    _task: Int,
+    _: Pointer,
+    sums: Pointer,
+    inverse: Pointer,
+    bias_grad: Pointer,
+    scale_grad: Pointer,
+    *,
+    block: Int,
+    rows: Int,
+    channels: Int,
+) -> None:
+    for k in code.across(channels):
+        plain, products = code.variable(code.floats(0)), code.variable(code.floats(0))
+        for at in code.range(rows.parts(block) * 2 * channels, 2 * channels, k):
+            plain.value, products.value = plain.value + sums[at], products.value + sums[at + channels]
+        bias_grad[k], scale_grad[k] = plain.value, products.value * inverse[k]
 
 
 @Kernel
@@ -215,10 +271,12 @@ def _gradient(
     _: Pointer,
     grad: Pointer,
     x: Pointer,
-    mean: Pointer,
-    gain: Pointer,
+    scale: Pointer,
     bias: Pointer,
-    means: Pointer,
+    mean: Pointer,
+    inverse: Pointer,
+    bias_grad: Pointer,
+    scale_grad: Pointer,
     out: Pointer,
     *,
     relu: bool,
@@ -226,7 +284,8 @@ def _gradient(
     rows: Int,
     channels: Int,
 ) -> None:
+    share = code.floats(-1) / rows.spread()
     for at, k in _places(code, task, block, rows, channels):
-        centred = x[at] - mean[k]
-        own = _where_positive(centred.times_plus(gain[k], bias[k]), grad[at]) if relu else grad[at]
-        out[at] = (own - centred.times_plus(means[channels + k], means[k])) * gain[k]
+        centred, gain = x[at] - mean[k], scale[k] * inverse[k]
+        own = _where_positive(centred.times_plus(gain, bias[k]), grad[at]) if relu else grad[at]
+        out[at] = centred.times_plus(scale_grad[k] * inverse[k], bias_grad[k]).times_plus(share, own) * gain

@@ -107,14 +107,17 @@ def _store(code: Code, sums: list[list[Variable[Vector]]], rows: list[Pointer], 
         cell[0] = total.value
 
 
-def pack(kernel: jax.Array, transposed: bool = False, halves: bool = False) -> jax.Array:
-    """An HWIO kernel as (panels, taps, depth, columns of a panel). `transposed` swaps its inputs and outputs."""
+def pack(kernel: jax.Array, left: jax.Array, transposed: bool = False, halves: bool = False) -> jax.Array:
+    """An HWIO kernel as (panels, taps, depth, columns of a panel). `transposed` swaps its inputs and outputs.
+
+    It waits for the product's `left` side. XLA would otherwise pack all kernels first, and hold them in memory.
+    """
     taps, (depth, columns) = kernel.shape[0] * kernel.shape[1], kernel.shape[2:][:: -1 if transposed else 1]
     width = min(panel(machine.lanes()), columns)
     shape = (parts(columns, width), taps, depth // (1 + halves), width)
     run = _pack_transposed if transposed else _pack
     sizes = {"taps": taps, "depth": depth, "columns": columns}
-    return run(kernel, out=[shape], tasks=shape[0] * taps, halves=halves, **sizes)[0]
+    return run(kernel, left, out=[shape], tasks=shape[0] * taps, halves=halves, **sizes)[0]
 
 
 @Kernel
@@ -123,6 +126,7 @@ def _pack(
     task: Int,
     _: Pointer,
     kernel: Pointer,
+    _left: Pointer,
     out: Pointer,
     *,
     taps: Int,
@@ -147,6 +151,7 @@ def _pack_transposed(
     task: Int,
     _: Pointer,
     kernel: Pointer,
+    _left: Pointer,
     out: Pointer,
     *,
     taps: Int,

@@ -23,6 +23,7 @@ class Options:
         axis: the name of the device axis that the batch is split over.
         sync_norms: take batch statistics over all of `axis`.
         frozen_norms: paths of batch norms that use their running statistics even in training.
+        settled: paths of layers that are not trained and read nothing that is, so no gradient reaches them.
         momentum_cap: an upper bound on every batch norm's momentum; may be a traced scalar.
     """
 
@@ -33,6 +34,7 @@ class Options:
     axis: str | None = None
     sync_norms: bool = False
     frozen_norms: frozenset[str] = frozenset()
+    settled: frozenset[str] = frozenset()
     momentum_cap: Any = None
 
     @property

@@ -11,6 +11,8 @@ import optax
 
 from jaxres import paths
 from jaxres.errors import JaxresError, suggestion
+from jaxres.kernels import update as kernels
+from jaxres.layers import options
 from jaxres.model import Model
 from jaxres.surgery import trees
 from jaxres.training import rates
@@ -18,6 +20,7 @@ from jaxres.training.config import Recipe
 
 _RATE_PER_RMS = 0.0043
 _RATE_RANGE = (5e-5, 2e-3)
+_SECOND_BETA, _EPSILON = 0.999, 1e-8
 _COMMON = ("sgd", "adamw", "adam", "lamb", "lars", "lion", "rmsprop", "adagrad", "adafactor")
 
 
@@ -88,7 +91,7 @@ def direction(recipe: Recipe) -> optax.GradientTransformation:
     """The named optimiser at a rate of 1, uphill, and without weight decay."""
     name = recipe.optimizer
     if name in ("adam", "adamw"):
-        return optax.scale_by_adam(recipe.momentum, mu_dtype=jnp.float32, nesterov=recipe.nesterov)
+        return _adam(recipe.momentum, recipe.nesterov)
     make = getattr(optax, name, None)
     takes = list(inspect.signature(make).parameters) if callable(make) and name.islower() else []
     if make is None or takes[:1] != ["learning_rate"] or name.startswith("scale_by"):
@@ -101,3 +104,30 @@ def direction(recipe: Recipe) -> optax.GradientTransformation:
     return optax.chain(
         make(1.0, **{key: value for key, value in ours.items() if key in takes}), optax.scale(-1)
     )
+
+
+def _adam(beta: float, nesterov: bool) -> optax.GradientTransformation:
+    """optax's Adam with optax's state, on the kernels where they run."""
+    plain = optax.scale_by_adam(beta, _SECOND_BETA, _EPSILON, mu_dtype=jnp.float32, nesterov=nesterov)
+
+    def update(grads: Any, state: Any, params: Any = None) -> Any:
+        if nesterov or not _on_kernels((grads, state.mu, state.nu)):
+            return plain.update(grads, state, params)
+        count = optax.safe_increment(state.count)
+        corrections = (1 / (1 - own**count) for own in (beta, _SECOND_BETA))
+        factors = jnp.float32([beta, 1 - beta, _SECOND_BETA, 1 - _SECOND_BETA, *corrections, _EPSILON])
+        found = jax.tree.map(lambda *own: kernels.adam(*own, factors), grads, state.mu, state.nu)
+        mean, square, turned = jax.tree.transpose(jax.tree.structure(grads), None, found)
+        return turned, optax.ScaleByAdamState(count, mean, square)
+
+    return optax.GradientTransformation(plain.init, update)
+
+
+def norm(grads: Any) -> jax.Array:
+    """The global norm."""
+    return kernels.length(jax.tree.leaves(grads)) if _on_kernels(grads) else optax.tree.norm(grads)
+
+
+def _on_kernels(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree)
+    return bool(leaves) and all(map(options.current().on_kernels, leaves))

@@ -15,7 +15,7 @@ from jaxres.layers import options
 from jaxres.layers import precision as precisions
 from jaxres.model import Model
 from jaxres.surgery import trees
-from jaxres.training import devices, forward, rates
+from jaxres.training import devices, forward, optimizers, rates
 from jaxres.training.config import Computation, Update
 from jaxres.training.tasks import Task
 
@@ -103,6 +103,10 @@ class Updater:
     def _kernels(self) -> bool:
         return self.computation.custom_gradients and self.model.graph is not None
 
+    @property
+    def _lowerings(self) -> options.Options:
+        return options.Options(jax.default_backend(), self.computation.custom_gradients, self._kernels)
+
     @functools.cached_property
     def _network(self) -> Any:
         graph = self.model.graph
@@ -111,13 +115,23 @@ class Updater:
         more = {name: graph.resolve(path) for name, path in self.task.taps.items()}
         return dataclasses.replace(graph, outputs={**graph.outputs, **more})
 
+    def _settled(self, frozen: frozenset[str]) -> frozenset[str]:
+        """The layers below all that change."""
+        reached = {rates.layer_of(key) for key in self.first_steps if key not in frozen}
+        nodes = self.model.graph.nodes if self.model.graph else ()
+        for node in nodes:
+            if reached.intersection(node.inputs):
+                reached.add(node.name)
+        return frozenset(node.name for node in nodes) - reached
+
     def _step(self, frozen: frozenset[str], state: State, batch: Flat, stop: jax.Array) -> tuple[State, Flat]:
         flat = trees.flatten(state.variables)
         trained = {key: flat[key] for key in rates.parameters(self.model) if key not in frozen}
         grads, changed, metrics = self._accumulate(frozen, state, trained, batch)
         shared = {key: leaf for key, leaf in changed.items() if trees.is_float(leaf)}
         grads, shared, metrics = devices.mean((grads, shared, metrics | {"stop": stop.astype(jnp.float32)}))
-        metrics["grad_norm"] = norm = optax.tree.norm(grads)
+        with options.using(self._lowerings):
+            metrics["grad_norm"] = norm = optimizers.norm(grads)
         metrics |= {"lr": self.rate(state.step)} if self.rate else {}
         if self.update.clip:
             grads = jax.tree.map(lambda grad: grad * jnp.minimum(1, self.update.clip / norm), grads)
@@ -128,7 +142,8 @@ class Updater:
         # The optimiser sees the whole tree, as a user's own expects, but only trained leaves take its updates.
         params = {"params": state.variables["params"]}
         whole = trees.update(jax.tree.map(jnp.zeros_like, params), grads)["params"]
-        updates, optimizer = self.optimizer.update(whole, state.optimizer, params["params"])
+        with options.using(self._lowerings):
+            updates, optimizer = self.optimizer.update(whole, state.optimizer, params["params"])
         updates = trees.flatten({"params": updates})
         moved = {
             key: (old + self.multipliers[key] * updates[key]).astype(old.dtype)
@@ -176,13 +191,12 @@ class Updater:
     def _gradients(
         self, frozen: frozenset[str], state: State, trained: Flat, changed: Flat, batch: Flat, number: Any
     ) -> tuple[Flat, Flat, Flat]:
-        how = options.Options(
-            platform=jax.default_backend(),
-            custom_gradients=self.computation.custom_gradients,
-            kernels=self._kernels,
+        how = dataclasses.replace(
+            self._lowerings,
             axis=devices.AXIS,
             sync_norms=self.update.sync_norms and jax.lax.axis_size(devices.AXIS) > 1,
             frozen_norms=frozenset(rates.layer_of(key) for key in frozen if key.startswith("batch_stats/")),
+            settled=self._settled(frozen),
             momentum_cap=number / (number + 5) if self.warm_statistics else None,
         )
         how, dtype = how.in_precision(self.precision)

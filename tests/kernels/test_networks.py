@@ -49,12 +49,13 @@ def test_a_layer_that_is_asked_for_is_not_fused_away(tiny):
 
 @pytest.mark.parametrize(("train", "fused"), [(False, "FusedConv"), (True, "FusedNorm")])
 def test_no_sum_or_relu_of_a_resnet_stays_apart(train, fused):
-    graph = fuse(jaxres.create("resnet20").graph, {"image": (32, 32, 3)}, train)
+    graph = jaxres.create("resnet20").graph
+    graph = fuse(graph, {"image": (32, 32, 3)}, () if train else graph.by_name)
     counts = collections.Counter(type(node.layer).__name__ for node in graph.nodes)
     assert (counts[fused], counts["Add"], counts["Activation"], counts["BatchNorm"]) == (19, 0, 0, 0)
 
 
-@pytest.mark.parametrize("options", [{}, {"freeze": ["batch_stats"]}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"freeze": ["batch_stats"]}, {"freeze": ["stem", "stage1"]}, {"freeze": ["stem", "stage2"], "remat": True}], ids=str)
 def test_a_step_gives_the_plain_update(tiny, options):
     def after(**more):
         step = jaxres.make_step(tiny, optax.sgd(1.0), precision="float32", **options, **more)
