@@ -90,18 +90,18 @@ def _backward(how: How, saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[
     """Each result overwrites a map that is read for the last time, which saves fetching its room from memory."""
     x, scale, bias, mean, inverse, y = saved
     sizes, masks, relu = _sizes(x), how.relu and y is not None, how.relu and y is None
-    sums, masked = _gradient_sums(
+    sums, masked, x_grad = _gradient_sums(
         *(grad, x, scale, bias, mean, inverse, y if masks else None),
-        out=[(sizes["tasks"], 2, x.shape[-1]), x.shape if masks else None],
-        reuse={0: 1} if masks else None,
+        out=[(sizes["tasks"], 2, x.shape[-1]), x.shape if masks else None, None if how.of_batch else x.shape],
+        reuse=({0: 1} if masks else {}) | ({} if how.of_batch else {1: 1 + masks}),
         relu=relu,
         **sizes,
     )
     bias_grad, scale_grad = _merged_sums(sums, inverse, out=[x.shape[-1:]] * 2, **sizes | {"tasks": 1})
     grad, totals = masked if masks else grad, [bias_grad, scale_grad]
-    if not how.of_batch or how.axis:
-        totals = list(_mean(jnp.stack(totals), how.axis)) if how.of_batch else [jnp.zeros_like(bias)] * 2
-    (x_grad,) = _gradient(grad, *saved[:5], *totals, out=[x.shape], reuse={1: 0}, relu=relu, **sizes)
+    if how.of_batch:
+        totals = list(_mean(jnp.stack(totals), how.axis)) if how.axis else totals
+        (x_grad,) = _gradient(grad, *saved[:5], *totals, out=[x.shape], reuse={1: 0}, relu=relu, **sizes)
     return x_grad, scale_grad, bias_grad, None, None, None if y is None else grad
 
 
@@ -226,18 +226,23 @@ def _gradient_sums(
     y: Pointer | None,
     out: Pointer,
     masked: Pointer,
+    x_grad: Pointer | None,
     *,
     relu: bool,
     block: Int,
     rows: Int,
     channels: Int,
 ) -> None:
+    """With fixed statistics, the input's gradient needs none of the sums, and is made in the same pass."""
+
     def terms(at: Int, k: Int) -> tuple[Vector, Vector]:
         own, centred = grad[at], x[at] - mean[k]
         if y is not None:
             masked[at] = own = _where_positive(y[at], own)
         if relu:
             own = _where_positive(centred.times_plus(scale[k] * inverse[k], bias[k]), own)
+        if x_grad is not None:
+            x_grad[at] = own * (scale[k] * inverse[k])
         return own, centred
 
     _sum(code, task, out + 2 * task * channels, block, rows, channels, terms)

@@ -30,6 +30,7 @@ class Plan:
     """What a run does, and when.
 
     Attributes:
+        late: a step, and the updater that takes over from it. That one trains fewer layers, with the same state.
         batches: gives this host's training batches with the numbers in a range. If they end early,
             so does the run.
         epoch: the number of steps in one.
@@ -39,6 +40,7 @@ class Plan:
     """
 
     updater: Updater
+    late: tuple[int, Updater]
     batches: Callable[[range], Generator[Batch]]
     evaluation: Evaluation
     batch_size: int
@@ -51,6 +53,10 @@ class Plan:
     log_every: int
     val_batches: int | None
     patience: int | None
+
+    def updater_at(self, step: int) -> Updater:
+        """What makes the update after so many."""
+        return self.late[1] if step >= self.late[0] else self.updater
 
 
 class Loop:
@@ -105,8 +111,8 @@ class Loop:
                 for watcher in self._watchers:
                     watcher.before_step(progress.step + 1, batch["image"], self.state)
                 heap.before_step()
-                stop = devices.each(self._wants_to_stop())
-                self.state, metrics = plan.updater.step(self.state, devices.spread(batch, passes), stop)
+                stop, updater = devices.each(self._wants_to_stop()), plan.updater_at(progress.step)
+                self.state, metrics = updater.step(self.state, devices.spread(batch, passes), stop)
                 progress.step += 1
                 self._unread.append((progress.step, metrics))
                 self._read_metrics(leave=1)  # The devices work on one step while the host looks at the last.

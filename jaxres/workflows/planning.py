@@ -20,7 +20,7 @@ from jaxres.training.evaluation import Evaluation
 from jaxres.training.loop import Plan
 from jaxres.training.step import Updater
 from jaxres.training.tasks import Task
-from jaxres.workflows import feeding, objectives, recipes
+from jaxres.workflows import feeding, objectives, phases, recipes
 from jaxres.workflows.options import Options
 
 _LOGS, _LONGEST_LOG = 100, 100
@@ -76,7 +76,8 @@ def plan(
     recipe, update, running = options.recipe, options.update, options.running
     rates.first_steps(model, update, dict.fromkeys(recipe.unfreeze, 0))
     factor = recipes.new_head_factor(recipe, given.recipe)
-    multipliers = rates.multipliers(model, update, dict.fromkeys(new_head, factor) | surgery.factors(recipe))
+    factors = dict.fromkeys(new_head, factor) | surgery.factors(recipe)
+    rates.multipliers(model, update, factors)
     teacher = objectives.teacher(model, options)
 
     feed, validation, validation_digest = feeding.feeds(model, *sets, options)
@@ -84,7 +85,8 @@ def plan(
     batch_size = recipe.batch_size or 0
     epoch = feed.count / (batch_size * update.accumulate) if feed.count else recipe.max_steps or 1
     steps = recipes.steps(recipe, epoch, scratch)
-    options = recipes.for_length(options, model, steps)
+    options = phases.settle(options, given, model, steps)
+    update, multipliers = options.update, rates.multipliers(model, options.update, factors)
     unfreeze = {pattern: math.ceil(epochs * epoch) for pattern, epochs in recipe.unfreeze.items()}
     first_steps = rates.first_steps(model, update, unfreeze)
     _say_what_never_trains(first_steps, new_head, steps)
@@ -96,16 +98,18 @@ def plan(
     updater = Updater(
         model, task, optimizer, first_steps, multipliers, update, options.computation, True, rate=rate
     )
+    small_steps = round((options.augmenting.small_first or 0) * steps)
 
     def batches(numbers: range) -> Generator[Batch]:
-        grown = round((options.augmenting.small_first or 0) * steps) * update.accumulate
+        grown = small_steps * update.accumulate
         if numbers.start < grown:
-            yield from feed.batches(recipes.early(options), range(numbers.start, grown))
+            yield from feed.batches(phases.early(options), range(numbers.start, grown))
         yield from feed.batches(options, range(max(numbers.start, grown), numbers.stop))
 
     pauses = recipes.validations(recipe, steps, epoch if feed.count else steps / 10, scratch)
     made = Plan(
         updater=updater,
+        late=(small_steps, phases.late(updater, options)),
         batches=batches,
         evaluation=Evaluation(model, task, validation, batch_size),
         batch_size=batch_size,

@@ -21,7 +21,6 @@ _MOST_VALIDATIONS = 10
 _NEW_HEAD_RATE = 5e-3
 _MIN_AREA, _MIN_AREA_OF_SMALL, _MIN_AREA_FROM_SCRATCH = 0.35, 0.5, 0.08
 _SMALL = 64
-_SMALL_FIRST, _FEWEST_FOR_SMALL_FIRST = 0.6, 100
 _TRAINED_FOR_EACH_VALIDATED = 4
 EPOCHS_OF_MASKS, _BATCH_OF_MASKS, _CROP_OF_MASKS, _SCALES = 30, 8, 0.7, (0.75, 1.5)
 _NOT_FOR_MASKS = ("min_area", "small_first", "pad", "randaugment", "mixup", "cutmix", "balance")
@@ -76,23 +75,6 @@ def for_images(settled: Options, given: Options, short_side: float, scratch: boo
     ):
         return settled
     augmenting = settled.augmenting.model_copy(update={"min_area": _MIN_AREA_OF_SMALL})
-    return dataclasses.replace(settled, augmenting=augmenting)
-
-
-def for_length(settled: Options, model: Model, steps: int) -> Options:
-    """Where jaxres chose the crops' size, it starts with smaller ones, if that pays for compiling a second step."""
-    augmenting = settled.augmenting
-    if augmenting.small_first is not None:
-        return settled
-    pays = steps >= _FEWEST_FOR_SMALL_FIRST and jax.default_backend() == "cpu"
-    share = _SMALL_FIRST * (pays and augmenting.train_size != model.preprocessing.size)
-    return dataclasses.replace(settled, augmenting=augmenting.model_copy(update={"small_first": share}))
-
-
-def early(settled: Options) -> Options:
-    """The options of the steps that `small_first` counts."""
-    height, width = (max(round(side * 2 / 3), 1) for side in settled.augmenting.train_size or ())
-    augmenting = settled.augmenting.model_copy(update={"train_size": (height, width)})
     return dataclasses.replace(settled, augmenting=augmenting)
 
 
