@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_MOST_BYTES, _LEAST_SECONDS = 2**31, 0.2
+_MOST_BYTES, _LEAST_SECONDS = 2**31, 0.05
 
 
 def folder() -> pathlib.Path:

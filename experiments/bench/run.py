@@ -239,6 +239,7 @@ def main() -> None:
     if unknown := set(given.parts) - set(parts):
         parser.error(f"There is no part {unknown.pop()}. Choose from {', '.join(parts)}.")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU.
+    os.environ["PYTHONDONTWRITEBYTECODE"] = ""  # Without bytecode, each process would compile its libraries.
     bench, rows = Bench(given.models, given.data, given.rounds, given.seeds), []
     given.json.parent.mkdir(parents=True, exist_ok=True)
     for part in given.parts or (parts if given.data else ["train", "infer", "scale"]):

@@ -1,7 +1,9 @@
 """The commands and their arguments. Nothing heavy is imported until one runs."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import math
@@ -62,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         as_json, quiet = arguments.pop("json", False), arguments.pop("quiet", False)
-        from jaxres.cli import commands
+        with _without_collecting(whole_process=argv is None):
+            from jaxres.cli import commands
 
         _silence_orbax()
         with console.quiet(quiet), _stdout_to_stderr():
@@ -180,6 +183,18 @@ def _stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(original, 1)
         os.close(original)
+
+
+@contextlib.contextmanager
+def _without_collecting(whole_process: bool) -> Iterator[None]:
+    """Imports make many objects and no garbage. Searching them, now, later and at exit, takes most of a second."""
+    if whole_process:
+        gc.disable()
+        atexit.register(gc.freeze)
+    yield
+    if whole_process:
+        gc.freeze()
+        gc.enable()
 
 
 def _silence_orbax() -> None:

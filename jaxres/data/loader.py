@@ -42,6 +42,9 @@ def parallel(
     function: Callable[[int], Any], items: range, workers: int | None, ahead: int = 64
 ) -> Generator[Any]:
     """`map` on threads, in order. Pillow releases the interpreter's lock, and threads need no fork."""
+    if len(items) == 1:  # Importing Grain would be a tenth of a whole `predict`.
+        yield function(items[0])
+        return
     import grain
 
     threads = workers or min(_cores(), 32)

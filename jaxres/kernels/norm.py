@@ -121,15 +121,23 @@ def _sum(
     rows: Int,
     channels: Int,
     terms: Callable[[Int, Int], tuple[Vector, ...]],
+    maps: list[Pointer],
 ) -> None:
-    """Sums a and a * b over the task's rows, where `terms(place, channel)` gives a and b."""
+    """Sums a and a * b over the task's rows, where `terms(place, channel)` gives a and b from the `maps`.
+
+    The processor does not foresee reading down the rows, so the next ones are fetched meanwhile, in order.
+    """
     start, length = task.block(block, rows)
     for k in code.across(2 * channels):
         out[k] = 0.0
     for first, count in code.blocks(start + length, _TOGETHER, start):
+        ahead = code.variable((first + count) * channels)
         for k in code.across(channels):
             plain, products = code.variable(code.floats(0)), code.variable(code.floats(0))
             for row in code.range(first + count, start=first):
+                for own in maps:
+                    (own + ahead.value).prefetch()
+                ahead.value += code.lanes
                 a, b = terms(row * channels + k, k)
                 plain.value, products.value = plain.value + a, a.times_plus(b, products.value)
             out[k] += plain.value
@@ -156,7 +164,7 @@ def _moments(
     sampled = [x + (first + count * (2 * i + 1) // (2 * _SAMPLED + 1)) * channels for i in range(_SAMPLED)]
     for k in code.across(channels):
         near[k] = sum((row[k] for row in sampled), code.floats(0)) / _SAMPLED
-    _sum(code, task, near + channels, block, rows, channels, lambda at, k: (x[at] - near[k],) * 2)
+    _sum(code, task, near + channels, block, rows, channels, lambda at, k: (x[at] - near[k],) * 2, [x])
 
 
 @Kernel
@@ -245,7 +253,7 @@ def _gradient_sums(
             x_grad[at] = own * (scale[k] * inverse[k])
         return own, centred
 
-    _sum(code, task, out + 2 * task * channels, block, rows, channels, terms)
+    _sum(code, task, out + 2 * task * channels, block, rows, channels, terms, [grad, x] if y is None else [grad, x, y])
 
 
 @Kernel

@@ -21,7 +21,7 @@ _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 """With infinity, the points of interpolation. They round several times less than the usual 0, ±1 and ±2."""
 _SPARE = 16
 """Values after each of the 36 matrices, which keep them from sharing cache sets."""
-_BLOCK, _GRADIENT_BLOCK = Split(48, None, 256), Split(48, 64, 128)
+_BLOCK, _GRADIENT_BLOCK = Split(48, None, 256), Split(96, 64, 128)
 """The most tiles, channels and features that are worked on at a time. Speed changes little around these."""
 
 
@@ -166,7 +166,7 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, halves: bool) -> j
     channels = even(w.channels, _GRADIENT_BLOCK.channels, machine.lanes())
     features = even(w.features, _GRADIENT_BLOCK.features, machine.lanes())
     bands, summed = parts(w.channels, channels) * parts(w.features, features), _GRADIENT_BLOCK.pixels
-    split = Split(sums.length(tiles(w), bands, 8 * summed, summed), channels, features)
+    split = Split(sums.length(tiles(w), bands, 4 * summed, summed), channels, features)
     blocks = parts(tiles(w), split.pixels)
     (totals,) = _kernel_gradient(
         *(x, grad),
