@@ -110,7 +110,10 @@ def _handler() -> Any:
 
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    # A write here ends before it returns, so Orbax need not copy the arrays first.
+    uncopied = (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False))
+    registry = ocp.type_handlers.create_type_handler_registry(uncopied)
+    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ class Kernel:
         out: Sequence[Any],
         tasks: int,
         scratch: int = 0,
-        reuse: dict[int, int] | None = None,
+        reuse: Any = None,
         **numbers: Any,
     ) -> list[Any]:
         """Runs it. `out` has each result's shape, and `scratch` is a number of float32 values.

@@ -253,7 +253,16 @@ def _gradient_sums(
             x_grad[at] = own * (scale[k] * inverse[k])
         return own, centred
 
-    _sum(code, task, out + 2 * task * channels, block, rows, channels, terms, [grad, x] if y is None else [grad, x, y])
+    _sum(
+        code,
+        task,
+        out + 2 * task * channels,
+        block,
+        rows,
+        channels,
+        terms,
+        [grad, x] if y is None else [grad, x, y],
+    )
 
 
 @Kernel

@@ -1,5 +1,6 @@
 """Optimisers and schedules by name, and the default rate."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -116,7 +117,7 @@ def _adam(beta: float, nesterov: bool) -> optax.GradientTransformation:
         count = optax.safe_increment(state.count)
         corrections = (1 / (1 - own**count) for own in (beta, _SECOND_BETA))
         factors = jnp.float32([beta, 1 - beta, _SECOND_BETA, 1 - _SECOND_BETA, *corrections, _EPSILON])
-        found = jax.tree.map(lambda *own: kernels.adam(*own, factors), grads, state.mu, state.nu)
+        found = jax.tree.map(functools.partial(kernels.adam, factors=factors), grads, state.mu, state.nu)
         mean, square, turned = jax.tree.transpose(jax.tree.structure(grads), None, found)
         return turned, optax.ScaleByAdamState(count, mean, square)
 

@@ -134,7 +134,7 @@ class Updater:
             metrics["grad_norm"] = norm = optimizers.norm(grads)
         metrics |= {"lr": self.rate(state.step)} if self.rate else {}
         if self.update.clip:
-            grads = jax.tree.map(lambda grad: grad * jnp.minimum(1, self.update.clip / norm), grads)
+            grads = optax.tree.scale(jnp.minimum(1, self.update.clip / norm), grads)
 
         steps = {key: metrics.get("lr", 0) * self.multipliers[key] for key in grads}
         grads = dict(self.task.steer(grads, flat, steps))

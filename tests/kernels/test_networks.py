@@ -55,7 +55,16 @@ def test_no_sum_or_relu_of_a_resnet_stays_apart(train, fused):
     assert (counts[fused], counts["Add"], counts["Activation"], counts["BatchNorm"]) == (19, 0, 0, 0)
 
 
-@pytest.mark.parametrize("options", [{}, {"freeze": ["batch_stats"]}, {"freeze": ["stem", "stage1"]}, {"freeze": ["stem", "stage2"], "remat": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"freeze": ["batch_stats"]},
+        {"freeze": ["stem", "stage1"]},
+        {"freeze": ["stem", "stage2"], "remat": True},
+    ],
+    ids=str,
+)
 def test_a_step_gives_the_plain_update(tiny, options):
     def after(**more):
         step = jaxres.make_step(tiny, optax.sgd(1.0), precision="float32", **options, **more)
@@ -72,6 +81,11 @@ def test_there_is_no_backward_pass_below_the_lowest_trained_layer(tiny):
         return sum("_kernel_gradient_" in line for line in text.splitlines() if "custom_call_target" in line)
 
     assert (gradients("stem", "stage1"), gradients("stem", "stage*")) == (3, 0)
+
+
+def test_frozen_lower_layers_run_as_in_inference(tiny):
+    step = jaxres.make_step(tiny, optax.sgd(1.0), freeze=["stem", "stage*"])
+    assert "kernels_norm" not in step.lower(step.init(), images(8), np.arange(8) % 4).as_text()
 
 
 def test_a_model_can_be_differentiated_and_mapped(tiny):

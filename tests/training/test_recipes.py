@@ -13,7 +13,6 @@ from support import QUICK, changed, command, gap, tiny_model
 import jaxres
 from jaxres.training import optimizers, tasks
 from jaxres.training.config import Recipe
-from jaxres.training.progress import Watcher
 from jaxres.training.teacher import Mimicry, Teacher
 from jaxres.workflows import options as run_options
 from jaxres.workflows import recipes
@@ -189,24 +188,6 @@ def test_a_named_recipe_is_valid_and_headed_by_its_command(path, tiny):
     settled = recipes.settle(run_options.Options.of(keywords), tiny, scratch=True)
     assert (settled.recipe.optimizer, settled.recipe.schedule) == ("sgd", "step")
     assert f"--config experiments/{path.name}" in path.read_text().partition("\n\n")[0]
-
-
-def test_a_run_may_start_with_smaller_crops_and_resumes_across_the_change(
-    base, photos, tmp_path, monkeypatch
-):
-    sizes = []
-    monkeypatch.setattr(Watcher, "before_step", lambda _, step, images, state: sizes.append(images.shape[1]))
-    options = QUICK | {"small_first": 0.5, "train_size": 24, "checkpoint_every": 2, "tensorboard": False}
-    whole = jaxres.finetune(base, photos, callback=len, **options)
-    assert sizes == [16] * 3 + [24] * 3
-
-    def interrupt(record):
-        if record["step"] == 3:
-            raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        jaxres.finetune(base, photos, out=tmp_path, callback=interrupt, **options)
-    assert not changed(jaxres.finetune(base, photos, out=tmp_path, **options).model, whole.model)
 
 
 @pytest.mark.parametrize(("validated", "kept"), [(100, 5), (400, 3), (5000, 2)])

@@ -1,0 +1,94 @@
+"""Small crops and all layers first, then full crops and the upper layers."""
+
+import jax
+import numpy as np
+import pytest
+from support import QUICK, changed, flat
+
+import jaxres
+from jaxres.training import devices
+from jaxres.training.progress import Watcher
+from jaxres.workflows import phases, recipes
+from jaxres.workflows.options import Options
+
+LOWER = ("stem", "stage1", "stage2")
+
+
+def test_the_crops_grow_and_the_lower_layers_stop_and_the_run_resumes_across_the_change(
+    base, photos, tmp_path, monkeypatch
+):
+    model, sizes, seen = jaxres.load(base), [], []
+
+    def note(_, step, images, state):
+        sizes.append(images.shape[1])
+        seen.append(model.replace(variables=devices.fetch(state.variables)))
+
+    monkeypatch.setattr(Watcher, "before_step", note)
+    options = QUICK | {"small_first": 0.5, "train_size": 24, "checkpoint_every": 2, "tensorboard": False}
+    options["freeze_late"] = ["stem", "stage1"]
+    whole = jaxres.finetune(base, photos, callback=len, **options)
+    assert sizes == [16] * 3 + [24] * 3
+    upper = {key for key in flat(seen[0].variables) if key.split("/")[1] in ("stage2", "head")}
+    assert set(changed(seen[2], seen[3])) == set(flat(seen[0].variables))
+    assert set(changed(seen[3], seen[5])) == upper
+
+    def interrupt(record):
+        if record["step"] == 3:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        jaxres.finetune(base, photos, out=tmp_path, callback=interrupt, **options)
+    assert not changed(jaxres.finetune(base, photos, out=tmp_path, **options).model, whole.model)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"freeze_late": "stem"}, "Pass --small-first"),
+        ({"freeze_late": "**", "small_first": 0.5}, "Freeze less"),
+        ({"freeze_late": "stme", "small_first": 0.5}, "freeze-late rule 'stme' matches nothing"),
+    ],
+)
+def test_a_late_freeze_that_cannot_work_is_refused(base, photos, options, message):
+    with pytest.raises(jaxres.JaxresError, match=message):
+        jaxres.finetune(base, photos, **QUICK | options)
+
+
+@pytest.fixture(scope="module")
+def untrained():
+    return jaxres.create("resnet18")
+
+
+@pytest.fixture(scope="module")
+def trained(untrained):
+    statistics = jax.tree.map(lambda leaf: np.linspace(1, 2, len(leaf)), untrained.variables["batch_stats"])
+    return untrained.replace(variables=untrained.variables | {"batch_stats": statistics})
+
+
+def settled(model, steps=160, **keywords):
+    given = Options.of(keywords)
+    values = phases.settle(recipes.settle(given, model, False), given, model, steps).values()
+    return values["small_first"], values["freeze"], values["lr_scale"], values["freeze_late"]
+
+
+@pytest.mark.parametrize(("backend", "late"), [("cpu", (0.6, list(LOWER))), ("gpu", (0, None))])
+def test_a_short_run_spares_the_lower_layers_of_a_trained_network(trained, monkeypatch, backend, late):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    statistics = [f"batch_stats/{part}" for part in LOWER]
+    assert settled(trained) == (late[0], statistics, dict.fromkeys(LOWER, 0.1), late[1])
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        *({"steps": 99}, {"steps": 1001}, {"lr": 1e-3}, {"optimizer": "sgd"}),
+        *({"unfreeze": {"stem": 4}}, {"skip": "stem"}, {"small_first": 0.6}, {"size": 224}),
+    ],
+    ids=str,
+)
+def test_any_other_run_trains_all_layers_alike(trained, keywords):
+    assert settled(trained, **keywords)[1:] == ([], {}, None)
+
+
+def test_lower_layers_that_never_saw_such_images_are_not_spared(untrained, trained):
+    assert settled(untrained)[1:] == settled(jaxres.adapt_stem(trained, 4))[1:] == ([], {}, None)
