@@ -112,7 +112,10 @@ def _handler() -> Any:
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     # A write here ends before it returns, so Orbax need not copy the arrays first.
     uncopied = (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False))
-    registry = ocp.type_handlers.create_type_handler_registry(uncopied)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        uncopied,
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Orbax warns without one.
+    )
     return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
 
 
