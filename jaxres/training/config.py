@@ -89,7 +89,7 @@ class Recipe(Settings):
     decay_scale: Multipliers = option({}, "PATH=X", "multiply it by path (default: 1 for kernels, else 0)")
     unfreeze: Multipliers = option({}, "PATH=EPOCH", "keep these frozen only for that many epochs")
     freeze_late: Patterns | None = option(
-        None, "PATH", "freeze these once --small-first ends (default recipe on a CPU: stem stage1 stage2)"
+        None, "PATH", "freeze these once --small-first ends (a short default finetune: up to stage2)"
     )
     validate_every: Count | None = option(
         None, "STEPS", "(default: each epoch; in finetune 10 times at most, or fewer if it is costly)"

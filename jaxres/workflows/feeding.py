@@ -74,7 +74,7 @@ def feeds(
 def for_stream(options: Options, stream: Stream) -> Options:
     """Refuses what needs single images by number, and takes the batch size from the first batch."""
     given = options.values(only_given=True)
-    for name in (*_FOR_SINGLE_IMAGES, "small_first", "balance", "holdout"):
+    for name in (*_FOR_SINGLE_IMAGES, "small_first", "freeze_late", "balance", "holdout"):
         if given.get(name):
             raise JaxresError(
                 f"Batches are used as they come, so {settings.flag(name)} has no effect. Give an indexable set."

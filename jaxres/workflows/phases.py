@@ -17,7 +17,7 @@ _SMALL_FIRST, _FEWEST_STEPS = 0.6, 100
 _LOWER, _LOWER_RATE, _MOST_STEPS_TO_SPARE = ("stem", "stage1", "stage2"), 0.1, 1000
 _OWN_PLAN = frozenset(
     {"freeze", "freeze_norms", "freeze_late", "unfreeze", "lr", "lr_scale", "layer_decay", "optimizer"}
-    | {"skip", "strict"}
+    | {"skip", "strict", "in_channels"}
 )
 """With any of these, the user has said how the layers are trained, or some of them may be new."""
 
@@ -52,13 +52,18 @@ def early(settled: Options) -> Options:
     return settled.changed({"train_size": (height, width)})
 
 
-def late(updater: Updater, settled: Options) -> Updater:
+def late(updater: Updater, settled: Options, small_steps: int) -> Updater:
     """What makes the steps after those."""
     if not settled.recipe.freeze_late:
         return updater
     if not settled.augmenting.small_first:
         raise JaxresError("--freeze-late acts once the small crops end. Pass --small-first 0.6 too.")
     frozen = paths.select(settled.recipe.freeze_late, updater.first_steps, "freeze-late rule")
+    if any(
+        0 < updater.first_steps[key] < rates.NEVER and updater.first_steps[key] >= small_steps
+        for key in frozen
+    ):
+        raise JaxresError("--freeze-late stops a layer before --unfreeze reaches it. Unfreeze it sooner.")
     first_steps = dict(updater.first_steps) | dict.fromkeys(frozen, rates.NEVER)
     if all(first_steps[key] for key in rates.parameters(updater.model)):
         raise JaxresError("--freeze-late leaves no layer that is trained throughout. Freeze less.")

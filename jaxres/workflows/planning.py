@@ -74,7 +74,8 @@ def plan(
     given = feeding.for_stream(given, sets[0]) if isinstance(sets[0], Stream) else given
     options = recipes.settle(given, model, scratch)
     recipe, update, running = options.recipe, options.update, options.running
-    rates.first_steps(model, update, dict.fromkeys(recipe.unfreeze, 0))
+    keys = rates.first_steps(model, update, dict.fromkeys(recipe.unfreeze, 0))
+    paths.select(recipe.freeze_late or (), keys, "freeze-late rule")
     factor = recipes.new_head_factor(recipe, given.recipe)
     factors = dict.fromkeys(new_head, factor) | surgery.factors(recipe)
     rates.multipliers(model, update, factors)
@@ -109,7 +110,7 @@ def plan(
     pauses = recipes.validations(recipe, steps, epoch if feed.count else steps / 10, scratch)
     made = Plan(
         updater=updater,
-        late=(small_steps, phases.late(updater, options)),
+        late=(small_steps, phases.late(updater, options, small_steps)),
         batches=batches,
         evaluation=Evaluation(model, task, validation, batch_size),
         batch_size=batch_size,

@@ -23,7 +23,16 @@ _MIN_AREA, _MIN_AREA_OF_SMALL, _MIN_AREA_FROM_SCRATCH = 0.35, 0.5, 0.08
 _SMALL = 64
 _TRAINED_FOR_EACH_VALIDATED = 4
 EPOCHS_OF_MASKS, _BATCH_OF_MASKS, _CROP_OF_MASKS, _SCALES = 30, 8, 0.7, (0.75, 1.5)
-_NOT_FOR_MASKS = ("min_area", "small_first", "pad", "randaugment", "mixup", "cutmix", "balance")
+_NOT_FOR_MASKS = (
+    "min_area",
+    "small_first",
+    "freeze_late",
+    "pad",
+    "randaugment",
+    "mixup",
+    "cutmix",
+    "balance",
+)
 _SET_BY_OPTIMIZER = (
     *("lr", "momentum", "nesterov", "schedule", "milestones", "lr_decay", "power"),
     *("warmup", "warmup_epochs", "weight_decay", "decay", "decay_scale"),
@@ -186,8 +195,9 @@ def _augmenting(options: Options, model: Model, scratch: bool) -> Augmenting:
         size = model.preprocessing.size
     else:
         size = _smaller_size(model)
-    if given.small_first and (min_area == 1 or not takes_any_size(model)):
-        raise JaxresError("--small-first needs random crops and a network for any size. Leave it out.")
+    for flag, value in (("--small-first", given.small_first), ("--freeze-late", options.recipe.freeze_late)):
+        if value and (min_area == 1 or not takes_any_size(model)):
+            raise JaxresError(f"{flag} needs random crops and a network for any size. Leave it out.")
     small_first = given.small_first or 0.0 if given.train_size else given.small_first
     settled = {"train_size": size, "small_first": small_first, "min_area": min_area, "pad": pad}
     return given.model_copy(update=settled)

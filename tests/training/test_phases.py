@@ -45,6 +45,8 @@ def test_the_crops_grow_and_the_lower_layers_stop_and_the_run_resumes_across_the
     ("options", "message"),
     [
         ({"freeze_late": "stem"}, "Pass --small-first"),
+        ({"freeze_late": "stem", "pad": 2}, "--freeze-late needs random crops"),
+        ({"freeze_late": "stem", "small_first": 0.2, "unfreeze": {"stem": 1}}, "Unfreeze it sooner"),
         ({"freeze_late": "**", "small_first": 0.5}, "Freeze less"),
         ({"freeze_late": "stme", "small_first": 0.5}, "freeze-late rule 'stme' matches nothing"),
     ],
