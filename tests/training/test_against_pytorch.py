@@ -41,9 +41,9 @@ def test_loss_gradients_and_statistics_agree(theirs, options):
 
 
 def test_the_default_optimiser_is_adamw(theirs, monkeypatch):
-    adam, model = optax.scale_by_adam, theirs["before"]
+    model = theirs["before"]
     # PyTorch's side has a large epsilon, without which a first step shows only each gradient's sign.
-    monkeypatch.setattr(optax, "scale_by_adam", lambda *given, **more: adam(*given, eps=1e-3, **more))
+    monkeypatch.setattr(optimizers, "_EPSILON", 1e-3)
     adamw = optimizers.build(
         model,
         Recipe(optimizer="adamw", weight_decay=0.1, decay_scale={"**": 1.0}),
