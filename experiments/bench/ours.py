@@ -1,12 +1,14 @@
 """jaxres's side of the benchmark. run.py starts it."""
 
 import contextlib
+import functools
 import json
 import resource
-import statistics
 import sys
 import time
+import types
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,10 @@ import optax
 from worker import serve
 
 import jaxres
-from jaxres.training import memory
+from jaxres.training import devices, memory
+from jaxres.training.loop import Plan
+
+UNTIMED, TIMED = 2, 4
 
 
 def facts(**more: Any) -> dict[str, Any]:
@@ -49,37 +54,40 @@ def infer(name: str, batch: str, precision: str) -> None:
     serve(lambda: model(images, precision), jax.block_until_ready, lambda: facts(macs=model.macs))
 
 
-def loop(name: str, batch: str, folder: str) -> None:
-    """Prints the seconds of a bare step, and of one in `finetune` that decodes its JPEG files without a cache."""
-    model, count, times = jaxres.create(name, num_classes=5), int(batch), []
-    step = jaxres.make_step(model, optax.adamw(1e-3))
-    state, images, labels = step.init(), np.zeros((count, 224, 224, 3), np.uint8), np.arange(count) % 5
+def loop(name: str, batch: str, folder: str, rounds: str) -> None:
+    """Prints the seconds of a step in `finetune`, which decodes JPEG files without a cache, and of it alone.
 
-    def bare() -> list[float]:
-        nonlocal state
-        found = []
-        for _ in range(5):
+    They take turns. Each turn begins untimed, until the loader has used up its lead, or has come to rest.
+    """
+    found: dict[str, list[float]] = {"loop": [], "bare": []}
+    starts: list[float] = []
+
+    def alone(step: Any, count: int, state: Any, *inputs: Any) -> Any:
+        for _ in range(count):
+            state, metrics = step(state, *inputs)
+            devices.wait_on_cpu(metrics)
+        return jax.block_until_ready(state)
+
+    def by_turns(step: Any, state: Any, *inputs: Any) -> Any:
+        starts.append(time.perf_counter())
+        if len(starts) > UNTIMED + TIMED:
+            found["loop"].append((starts[-1] - starts[UNTIMED]) / TIMED)
+            starts.clear()
+            state = alone(step, 1, state, *inputs)
             began = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, images, labels))
-            found.append(time.perf_counter() - began)
-        return found[1:]
+            state = alone(step, TIMED, state, *inputs)
+            found["bare"].append((time.perf_counter() - began) / TIMED)
+            if len(found["bare"]) == int(rounds):
+                raise InterruptedError
+        return step(state, *inputs)
 
-    def note(_: Any) -> None:
-        times.append(time.perf_counter())
-        if len(times) == 12:
-            raise InterruptedError
+    def updater_at(plan: Plan, _: int) -> Any:
+        return types.SimpleNamespace(step=functools.partial(by_turns, plan.updater.step))
 
-    before = bare()
-    options: dict[str, Any] = {
-        "size": 224,
-        "batch_size": count,
-        "cache_gb": 0,
-        "log_every": 1,
-        "callback": note,
-    }
-    with contextlib.suppress(InterruptedError):
-        jaxres.finetune(model, folder, out="loop", validate_every=1000, quiet=True, **options)
-    print(json.dumps({"bare": statistics.mean(before + bare()), "loop": np.diff(times[2:]).mean()}))
+    options: dict[str, Any] = {"size": 224, "batch_size": int(batch), "cache_gb": 0, "validate_every": 10**6}
+    with mock.patch.object(Plan, "updater_at", updater_at), contextlib.suppress(InterruptedError):
+        jaxres.finetune(f"timm/{name}.a1_in1k", folder, out="loop", quiet=True, **options)
+    print(json.dumps(found))
 
 
 def _images(model: jaxres.Model, count: int) -> np.ndarray:

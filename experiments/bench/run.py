@@ -110,8 +110,9 @@ class Bench:
         for model in self.models:
             batch = BATCHES[self.platform][model]
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                found = json.loads(whole([*OURS, "loop", model, str(batch), self._photos()])[1])
-            speeds = ([batch / found[key]] for key in ("loop", "bare"))
+                arguments = [model, str(batch), self._photos(), str(self.rounds)]
+                found = json.loads(whole([*OURS, "loop", *arguments])[1])
+            speeds = ([batch / seconds for seconds in found[key]] for key in ("loop", "bare"))
             yield compared(f"loop {model}, over the bare step", "images/s", *speeds)
 
     def predict(self) -> Iterator[Row]:
