@@ -81,7 +81,7 @@ class Code:
     def words(self, count: int) -> "Pointer":
         """Room on the stack for 64-bit words."""
         slot = f"%v{next(self._numbers)}"
-        self._slots.append(f"{slot} = alloca i64, i64 {count}")
+        self._slots.append(f"{slot} = alloca i64, i64 {count}, align 64")
         return Pointer(self, slot)
 
     @contextlib.contextmanager
@@ -121,14 +121,11 @@ class Code:
         self, first: "Int", count: "Int", rows: "Int", columns: "Int"
     ) -> Iterator[tuple["Int", "Int", "Int", "Int"]]:
         """A loop over consecutive cells of a batch of grids: the number from 0, the image, row and column."""
-        image, row, column = map(self.variable, first.digits(rows, columns))
-        for number in self.range(count):
-            yield number, image.value, row.value, column.value
-            column.value += 1
-            with self.when(column.value >= columns):
-                column.value, row.value = self.integer(0), row.value + 1
-                with self.when(row.value >= rows):
-                    row.value, image.value = self.integer(0), image.value + 1
+        for line in self.range((first + count).parts(columns), start=first // columns):
+            (image, row), before = line.digits(rows), line * columns - first
+            start = (before < 0).choose(before * -1, self.integer(0))
+            for column in self.range((count - before).at_most(columns), start=start):
+                yield before + column, image, row, column
 
 
 class Value:
@@ -177,6 +174,9 @@ class Truth(Value):
 
     def __or__(self, other: "Truth") -> "Truth":
         return type(self)(self.code, self.code.get(f"or {self}, {other.name}"))
+
+    def __invert__(self) -> "Truth":
+        return Truth(self.code, self.code.get(f"xor {self}, true"))
 
     def choose(self, true: Kind, false: Kind) -> Kind:
         """`true if self else false`."""
@@ -286,6 +286,15 @@ class Vector(Value):
         return Vector(
             self.code, self.code.get(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{order}>")
         )
+
+
+def transpose(square: list[Vector]) -> list[Vector]:
+    """Interleaving the two halves of the rows, once for each bit of their number, transposes a square."""
+    size, half = len(square), len(square) // 2
+    orders = [[start + i // 2 + i % 2 * size for i in range(size)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        square = [square[i].shuffle(square[i + half], order) for i in range(half) for order in orders]
+    return square
 
 
 class Pointer(Value):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxres.kernels import direct, product, winograd
+from jaxres.kernels import amx, direct, product, winograd
 from jaxres.kernels.finish import Finish
 from jaxres.kernels.kernel import parts, round_up, whole_vectors
 from jaxres.kernels.shapes import Pads, Pair, Window, window
@@ -29,7 +29,8 @@ def conv(
 ) -> jax.Array:
     """NHWC by HWIO. Without `then`, it has a first-order gradient in reverse mode.
 
-    With `halves`, factors are rounded to bfloat16. Winograd's method magnifies that, so there only gradients are.
+    With `halves`, factors are rounded to bfloat16. Winograd's method magnifies that, so it rounds only for
+    gradients. On AMX, a direct product in bfloat16 is faster than its forward pass.
     """
     if kernel.shape[2] != x.shape[-1]:
         return _grouped(x, kernel, stride, pads, dilation, then, halves)
@@ -112,7 +113,7 @@ def _suits_winograd(w: Window) -> bool:
 def _forward(
     x: jax.Array, kernel: jax.Array, w: Window, halves: bool, then: Finish | None = None
 ) -> jax.Array:
-    if _suits_winograd(w):
+    if _suits_winograd(w) and not amx.takes(halves):
         return winograd.forward(x, product.pack(kernel, x), w, then)
     w, run = _in_runs(w)
     taps = jnp.pad(kernel.reshape(w.taps, 1, run, -1), [(0, 0), (0, 0), (0, run % 2 * halves), (0, 0)])

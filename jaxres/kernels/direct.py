@@ -4,15 +4,17 @@ import contextlib
 
 import jax
 
-from jaxres.kernels import finish, machine, product, sums
+from jaxres.kernels import amx, finish, machine, product, sums
 from jaxres.kernels import halves as pairs
 from jaxres.kernels.code import Code, Int, Pointer, Truth
 from jaxres.kernels.finish import Finish, Steps
-from jaxres.kernels.kernel import Kernel, even, parts
+from jaxres.kernels.kernel import Kernel, even, parts, round_up
 from jaxres.kernels.shapes import Split, Window
 
 _PIXELS, _FEATURES, _DEPTH, _SUMMED = 192, 256, 256, 128
 """A block's pixels, features and values of a patch, and the pixels in one term of a kernel's gradient."""
+_AMX_DEPTH = 576
+"""The values of a patch in a forward product on AMX, where fetching the sums again would cost more."""
 _SPARE = 16
 """Values after each patch. A copy may run over into them, and they keep patches from sharing cache sets."""
 
@@ -21,13 +23,14 @@ def forward(
     x: jax.Array, packed: jax.Array, w: Window, run: int, halves: bool, then: Finish | None = None
 ) -> jax.Array:
     """The convolution with a packed kernel. Each tap reads `run` consecutive values."""
-    split = Split(even(w.pixels, _PIXELS, product.ROWS), run, even(w.features, _FEATURES, packed.shape[-1]))
+    pixels = even(w.pixels, _PIXELS, amx.BLOCK if amx.takes(halves) else product.ROWS)
+    split = Split(pixels, run, _band(w, parts(w.pixels, pixels), packed.shape[-1], halves))
     arrays, steps = finish.operands(then)
     return _forward(
         *(x, packed, *arrays),
         out=[w.outputs],
         tasks=parts(w.pixels, split.pixels) * parts(w.features, split.features),
-        scratch=split.pixels * (max(run, _DEPTH) + _SPARE),
+        scratch=split.pixels * (max(round_up(run, _SPARE), _AMX_DEPTH) + _SPARE),
         w=w,
         split=split,
         steps=steps,
@@ -63,10 +66,10 @@ def _forward(
         first * w.features + feature,
     )
     deep = run.parts(1 + halves)
-    for tap, taps in code.blocks(w.taps, _together(deep)):
+    for tap, taps in code.blocks(w.taps, _together(deep, _AMX_DEPTH if amx.takes(halves) else _DEPTH)):
         left, row = code.variable(x + first * run), code.variable(run)
         with contextlib.nullcontext() if halves else code.when(_needs_patches(w, run)):
-            left.value, row.value = patches, taps * deep + _SPARE
+            left.value, row.value = patches, _spaced(taps * deep)
             _gather(code, w, x, first, count, tap, taps, run, patches, row.value, halves)
         right = packed + (feature * w.taps * deep + tap * deep * width)
         product.multiply(
@@ -145,20 +148,18 @@ def _input_gradient(
 
 def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, run: int, halves: bool) -> jax.Array:
     """The gradient of a kernel, as (taps, run, features)."""
-    channels, features = (
-        even(run, _DEPTH, machine.lanes()) if run > _DEPTH else run,
-        even(w.features, _FEATURES, 64),
-    )
-    bands = parts(run, channels) * parts(w.features, features)
-    split = Split(sums.length(w.pixels, bands, 8 * _SUMMED, _SUMMED), channels, features)
-    blocks = parts(w.pixels, split.pixels)
+    channels = even(run, _DEPTH, machine.lanes()) if run > _DEPTH else run
+    strips = parts(run, channels)
+    pixels = sums.length(w.pixels, strips * parts(w.features, _FEATURES), 8 * _SUMMED, _SUMMED)
+    blocks = parts(w.pixels, pixels)
+    features = _band(w, blocks * strips, 64, halves)
     (totals,) = _kernel_gradient(
         *(x, grad),
         out=[(blocks, w.taps, run, w.features)],
-        tasks=blocks * bands,
+        tasks=blocks * strips * parts(w.features, features),
         scratch=_SUMMED * (features + (1 + halves) * (_DEPTH + _SPARE)),
         w=w,
-        split=split,
+        split=Split(pixels, channels, features),
         run=run,
         halves=halves,
     )
@@ -197,8 +198,8 @@ def _kernel_gradient(
                 else:
                     for j in code.across(columns):
                         target[j] = source[j]
-        for tap, taps in code.blocks(w.taps, _together(run)):
-            row = taps * deep + _SPARE
+        for tap, taps in code.blocks(w.taps, _together(run, _DEPTH)):
+            row = _spaced(taps * deep)
             source, source_row = code.variable(x + (first * run + channel)), code.variable(run)
             with code.when(_needs_patches(w, run)) if halves else contextlib.nullcontext():
                 source.value, source_row.value = patches, row
@@ -218,9 +219,23 @@ def _kernel_gradient(
             )
 
 
-def _together(run: Int) -> Int:
+def _band(w: Window, others: int, unit: int, halves: bool) -> int:
+    """The features of a task, where each band makes so many tasks.
+
+    Every band copies the patches anew. Beside AMX's products that counts, so there 1x1 convolutions take wider ones.
+    """
+    most = _FEATURES * (4 if amx.takes(halves) and w.taps == 1 else 1)
+    return even(w.features, max(min(most, w.features * others // (2 * machine.threads())), _FEATURES), unit)
+
+
+def _spaced(values: Int) -> Int:
+    """The distance between patches of so many values, in whole lines of the cache."""
+    return (values.parts(_SPARE) + 1) * _SPARE
+
+
+def _together(run: Int, depth: int) -> Int:
     """The number of taps that make one product."""
-    return run.code.integer(_DEPTH) // run.at_most(_DEPTH)
+    return run.code.integer(depth) // run.at_most(depth)
 
 
 def _needs_patches(w: Window, run: Int) -> Truth:
@@ -257,10 +272,11 @@ def _gather(
         for pixel, *place in code.places(first, count, w.rows, w.columns):
             source, inside = w.tap(x, place, i, j)
             target = out + (pixel * row + number * run.parts(1 + halves))
-            copied = inside.choose(whole, code.integer(0))
-            for k in code.across(copied):
-                pairs.store(target, k, source[k], halves)
-            for k in code.range(run, code.lanes, copied):
-                pairs.store(target, k, code.floats(0), halves)
-            with code.when(inside & (run > whole)):
-                pairs.store(target, whole, (source + whole).first(run - whole), halves)
+            with code.when(inside):
+                for k in code.across(whole):
+                    pairs.store(target, k, source[k], halves)
+                with code.when(run > whole):
+                    pairs.store(target, whole, (source + whole).first(run - whole), halves)
+            with code.when(~inside):
+                for k in code.across(run):
+                    pairs.store(target, k, code.floats(0), halves)

@@ -1,5 +1,6 @@
 """This machine's processor, and compiling for it."""
 
+import ctypes
 import functools
 import hashlib
 import importlib.util
@@ -14,6 +15,8 @@ from jaxres.errors import JaxresError
 
 _NEEDS = {"avx512": ("avx512f", "avx512dq", "avx512vl", "avx512bw", "fma"), "avx2": ("avx2", "fma")}
 _LANES = {"avx512": 16, "avx2": 8}
+_REQUEST_AMX = (158, 0x1023, 18)
+"""The system call `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
 
 
 @functools.cache
@@ -47,9 +50,16 @@ def has_bfloat16() -> bool:
     return instructions() == "avx512" and _has("avx512bf16")
 
 
+@functools.cache
+def has_amx() -> bool:
+    """Whether they do so on Intel's matrix unit. A process must ask Linux for that, which may refuse."""
+    fitted = has_bfloat16() and _has("amx-bf16") and not os.environ.get("JAXRES_KERNELS")
+    return fitted and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)) == 0
+
+
 def gains_from_bfloat16() -> bool:
-    """On AMD's processors, which alone have SSE4a, that doubles the rate. Intel's have not been measured."""
-    return has_bfloat16() and _has("sse4a") and not os.environ.get("JAXRES_KERNELS")
+    """Without AMX, only AMD's processors do, which alone have SSE4a. Intel's vectors are faster in float32."""
+    return has_amx() or (has_bfloat16() and _has("sse4a") and not os.environ.get("JAXRES_KERNELS"))
 
 
 def lanes() -> int:
@@ -69,7 +79,7 @@ def load(name: str, write: Callable[[], str]) -> int:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = ",".join(f"+{need}" for need in _NEEDS[instructions() or ""])
-    features += ",+avx512bf16" * has_bfloat16()
+    features += ",+avx512bf16" * has_bfloat16() + ",+amx-tile,+amx-bf16" * has_amx()
     # Before LLVM 22, full vectors are a feature of their own.
     features += ",+evex512" * (lanes() == 16 and "evex512" in binding.get_host_cpu_features())
     target = binding.Target.from_triple(binding.get_process_triple())

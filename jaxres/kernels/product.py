@@ -2,9 +2,9 @@
 
 import jax
 
+from jaxres.kernels import amx, machine
 from jaxres.kernels import halves as pairs
-from jaxres.kernels import machine
-from jaxres.kernels.code import Code, Int, Pointer, Truth, Variable, Vector
+from jaxres.kernels.code import Code, Int, Pointer, Truth, Variable, Vector, transpose
 from jaxres.kernels.kernel import Kernel, parts, routine
 
 ROWS = 24
@@ -47,12 +47,13 @@ def multiply(
     So many values at `soon` and at `later`, which the caller needs next, are fetched from memory meanwhile.
     With `halves`, each step in depth holds a pair of bfloat16 values.
     """
-    width = panel(code.lanes)
+    width, needed = panel(code.lanes), [(soon, soon_count), (later, later_count)]
+    if amx.takes(halves):
+        matrices = ((a, a_row, a_step), (b, b_panel, b_step), (out, out_row, add))
+        amx.multiply(code, (rows, columns, depth), *matrices, needed, width)
+        return
     steps = columns.parts(width) * rows.parts(6) * depth
-    ahead = [
-        (code.variable(start), (count * 4).parts(steps).at_most(64))
-        for start, count in ((soon, soon_count), (later, later_count))
-    ]
+    ahead = [(code.variable(start), (count * 4).parts(steps).at_most(64)) for start, count in needed]
     for k, deep in code.blocks(depth, depth.parts(depth.parts(_DEPTH))):
         for column, wide in code.blocks(columns, width):
             right = b + (column // width * b_panel + k * b_step)
@@ -164,15 +165,6 @@ def _pack_transposed(
     for j in code.across(count):
         for k in code.across(depth):
             square = [kernel[(tap * columns + first + j + i) * depth + k] for i in range(code.lanes)]
-            lines = _transposed(square)
+            lines = transpose(square)
             for i, line in enumerate(map(pairs.paired, lines[::2], lines[1::2]) if halves else lines):
                 out[((task * depth + k) // (1 + halves) + i) * width + j] = line
-
-
-def _transposed(square: list[Vector]) -> list[Vector]:
-    """Interleaving the two halves of the rows, once for each bit of their number, transposes a square."""
-    size, half = len(square), len(square) // 2
-    orders = [[start + i // 2 + i % 2 * size for i in range(size)] for start in (0, half)]
-    for _ in range(size.bit_length() - 1):
-        square = [square[i].shuffle(square[i + half], order) for i in range(half) for order in orders]
-    return square

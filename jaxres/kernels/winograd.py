@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxres.kernels import finish, machine, product, sums
+from jaxres.kernels import amx, finish, machine, product, sums
 from jaxres.kernels import halves as pairs
 from jaxres.kernels.code import Code, Int, Pointer, Vector
 from jaxres.kernels.finish import Finish, Steps
@@ -21,7 +21,7 @@ _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 """With infinity, the points of interpolation. They round several times less than the usual 0, ±1 and ±2."""
 _SPARE = 16
 """Values after each of the 36 matrices, which keep them from sharing cache sets."""
-_BLOCK, _GRADIENT_BLOCK = Split(48, None, 256), Split(96, 64, 128)
+_BLOCK, _GRADIENT_BLOCK, _AMX_GRADIENT_BLOCK = Split(48, None, 256), Split(96, 64, 128), Split(64, 128, 128)
 """The most tiles, channels and features that are worked on at a time. Speed changes little around these."""
 
 
@@ -59,7 +59,8 @@ def forward(
     (kernel,) = _kernel(packed, out=[(36, plane)], tasks=panels, turn=turn, halves=halves, **sizes)
     # A small kernel stays in cache beside half as many tiles. A large one is read again for each block.
     most = _BLOCK.pixels // (2 if 32 * 32 < w.channels * w.features <= 64 * 64 else 1)
-    block = even(tiles(w), most, 6 if w.features >= 64 else 8)
+    most, unit = (2 * amx.BLOCK, amx.BLOCK) if amx.takes(halves) else (most, 6 if w.features >= 64 else 8)
+    block = even(tiles(w), most, unit)
     bands = parts(2 * machine.threads(), parts(tiles(w), block))
     split = Split(block, w.channels, even(w.features, min(w.features // bands, _BLOCK.features), width))
     arrays, steps = finish.operands(then)
@@ -163,9 +164,10 @@ def _forward(
 
 def kernel_gradient(x: jax.Array, grad: jax.Array, w: Window, halves: bool) -> jax.Array:
     """G'[the sum over the tiles of (B' d B) * (A grad A')]G, as (9, channels, features)."""
-    channels = even(w.channels, _GRADIENT_BLOCK.channels, machine.lanes())
-    features = even(w.features, _GRADIENT_BLOCK.features, machine.lanes())
-    bands, summed = parts(w.channels, channels) * parts(w.features, features), _GRADIENT_BLOCK.pixels
+    most = _AMX_GRADIENT_BLOCK if amx.takes(halves) else _GRADIENT_BLOCK
+    channels = even(w.channels, most.channels, machine.lanes())
+    features = even(w.features, most.features, machine.lanes())
+    bands, summed = parts(w.channels, channels) * parts(w.features, features), most.pixels
     split = Split(sums.length(tiles(w), bands, 4 * summed, summed), channels, features)
     blocks = parts(tiles(w), split.pixels)
     (totals,) = _kernel_gradient(

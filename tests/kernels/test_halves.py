@@ -1,11 +1,18 @@
 """Convolutions with bfloat16 factors, against the plain operation."""
 
+import os
+import pathlib
+import subprocess
+import sys
+
 import bfloat16
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import strategies as st
 from support import flat, gap, images
 
 import jaxres
@@ -59,12 +66,24 @@ def test_a_direct_convolution_rounds_its_factors_and_nothing_else(shape):
     assert max(gap(found, expected) for found, expected in both(*shape)) < 1e-5
 
 
+@hypothesis.settings(max_examples=12, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
+@hypothesis.given(
+    count=st.integers(1, 3),
+    size=st.tuples(st.integers(1, 23), st.integers(1, 23)),
+    channels=st.sampled_from([1, 3, 16, 48, 80, 1200]),
+    features=st.sampled_from([7, 32, 48, 80, 1040]),
+    geometry=st.sampled_from([(1, 1), (1, 2), (2, 1), (3, 2)]),
+)
+def test_blocks_may_end_anywhere(count, size, channels, features, geometry):
+    assert max(gap(*pair) for pair in both(count, size, channels, features, *geometry)) < 1e-5
+
+
 @pytest.mark.parametrize("shape", [(3, (17, 19), 16, 16), (7, (7, 7), 272, 288), (3, (14, 15), 80, 112)])
-def test_winograds_method_keeps_its_value_in_float32_and_its_gradients_within_two_percent(shape):
+def test_winograds_method_keeps_its_gradients_within_two_percent(shape):
     value, *gradients = (
         np.std(found - expected) / np.std(expected) for found, expected in both(*shape, 3, 1)
     )
-    assert value < 2**-8
+    assert value < (1e-5 if machine.has_amx() else 2**-8)  # It is a direct product, or one in float32.
     assert max(gradients) < 0.02
 
 
@@ -75,3 +94,16 @@ def test_a_step_in_bfloat16_goes_the_way_of_one_in_float32(tiny):
         return np.concatenate([np.ravel(after[key] - before[key]) for key in before if "params" in key])
 
     assert 0.99 < np.corrcoef(change("bfloat16"), change("float32"))[0, 1] < 1 - 1e-9
+
+
+@pytest.mark.skipif(not os.environ["JAXRES_KERNELS"], reason="the tests above have used all instructions")
+def test_the_same_holds_on_amx():
+    if "amx_bf16" not in pathlib.Path("/proc/cpuinfo").read_text():
+        pytest.skip("this processor has no AMX")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__],
+        env=os.environ | {"JAXRES_KERNELS": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout

@@ -75,16 +75,18 @@ def test_batch_norm(axis):
 
 
 @pytest.mark.parametrize(
-    ("amd", "asked", "kernels", "expected"),
+    ("feature", "asked", "kernels", "expected"),
     [
-        (True, "", True, "bfloat16"),
-        (False, "", True, "float32"),
-        (True, "avx512", True, "float32"),
-        (True, "", False, "float32"),
+        ("sse4a", "", True, "bfloat16"),
+        ("amx", "", True, "bfloat16"),
+        ("neither", "", True, "float32"),
+        ("sse4a", "avx512", True, "float32"),
+        ("sse4a", "", False, "float32"),
     ],
 )
-def test_auto_is_bfloat16_only_where_the_kernels_gain(monkeypatch, amd, asked, kernels, expected):
+def test_auto_is_bfloat16_only_where_the_kernels_gain(monkeypatch, feature, asked, kernels, expected):
     monkeypatch.setenv("JAXRES_KERNELS", asked)
     monkeypatch.setattr(machine, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(machine, "_has", lambda feature: amd)
+    monkeypatch.setattr(machine, "_has", lambda name: name == feature)
+    monkeypatch.setattr(machine, "has_amx", lambda: feature == "amx")
     assert precision.resolve("auto", kernels) == expected
