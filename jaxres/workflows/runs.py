@@ -82,6 +82,7 @@ def carry_out(planned: Planned, weights: str, about: dict[str, Any], out: files.
         "config": planned.options.values(),
         "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "devices": [device.device_kind for device in jax.devices()],
+        "precision": planned.plan.updater.precision,
     }
     with contextlib.ExitStack() as stack:
         checks = []
@@ -162,6 +163,7 @@ def _begin(
     if folder.holds_work() and not (overwrite and folder.is_finished() and not stands):
         obstacle = _obstacle(folder, own)
         if not obstacle:
+            _say_if_precision_changes(folder, about["precision"])
             return folder.result()
         if not overwrite:
             raise JaxresError(
@@ -172,6 +174,13 @@ def _begin(
         destination.clear(folder.path)
     folder.begin(own, about)
     return None
+
+
+def _say_if_precision_changes(folder: RunFolder, now: str) -> None:
+    """`auto` depends on the machine. What is saved is float32 in any case, so the run can go on."""
+    first = folder.about().get("precision", now)
+    if first != now and not folder.is_finished():
+        console.say(f"The run began in {first}, and on this machine it goes on in {now}.")
 
 
 def _obstacle(folder: RunFolder, own: dict[str, Any]) -> str:

@@ -1,9 +1,9 @@
 """Convolutions with bfloat16 factors, against the plain operation."""
 
 import os
-import pathlib
 import subprocess
 import sys
+from unittest import mock
 
 import bfloat16
 import hypothesis
@@ -87,6 +87,14 @@ def test_winograds_method_keeps_its_gradients_within_two_percent(shape):
     assert max(gradients) < 0.02
 
 
+def test_the_number_of_cores_changes_no_bit_of_a_wide_product(monkeypatch):
+    def results(threads):
+        monkeypatch.setattr(machine, "threads", lambda: threads)
+        return [np.asarray(found).tobytes() for found, _ in both(4, (14, 14), 48, 1040, 1, 1)]
+
+    assert results(1) == results(128)
+
+
 def test_a_step_in_bfloat16_goes_the_way_of_one_in_float32(tiny):
     def change(precision):
         step, before = jaxres.make_step(tiny, optax.sgd(1.0), precision=precision), flat(tiny.variables)
@@ -96,14 +104,24 @@ def test_a_step_in_bfloat16_goes_the_way_of_one_in_float32(tiny):
     assert 0.99 < np.corrcoef(change("bfloat16"), change("float32"))[0, 1] < 1 - 1e-9
 
 
+@pytest.mark.parametrize(
+    ("answer", "asked", "expected"), [(0, "", True), (-1, "", False), (0, "avx512", False)]
+)
+def test_amx_needs_the_leave_of_linux_and_of_the_user(monkeypatch, answer, asked, expected):
+    monkeypatch.setenv("JAXRES_KERNELS", asked)
+    monkeypatch.setattr(machine, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(machine, "_has", lambda name: name == "amx-bf16")
+    monkeypatch.setattr(machine.ctypes, "CDLL", lambda _: mock.Mock(syscall=lambda *_: answer))
+    assert machine.has_amx.__wrapped__() is expected
+
+
 @pytest.mark.skipif(not os.environ["JAXRES_KERNELS"], reason="the tests above have used all instructions")
 def test_the_same_holds_on_amx():
-    if "amx_bf16" not in pathlib.Path("/proc/cpuinfo").read_text():
-        pytest.skip("this processor has no AMX")
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__],
-        env=os.environ | {"JAXRES_KERNELS": ""},
-        capture_output=True,
-        text=True,
-    )
+    def python(*arguments):
+        unlimited = os.environ | {"JAXRES_KERNELS": ""}
+        return subprocess.run([sys.executable, *arguments], env=unlimited, capture_output=True, text=True)
+
+    if python("-c", "from jaxres.kernels import machine; print(machine.has_amx())").stdout == "False\n":
+        pytest.skip("this processor has no AMX, or Linux refuses it")
+    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__)
     assert done.returncode == 0, done.stdout

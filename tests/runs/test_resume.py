@@ -17,6 +17,7 @@ import jaxres
 from jaxres import files
 from jaxres.checkpoint import arrays, claim, run_folder
 from jaxres.data.reader import Reader
+from jaxres.layers import precision
 from jaxres.training import devices, identity
 
 
@@ -68,6 +69,16 @@ def test_random_keys_resume_with_your_own_module_optimiser_and_loss(finetune):
 
     interrupted(lambda: start("run"), 3)
     assert not changed(start("run").model, start("whole").model)
+
+
+def test_a_run_says_when_auto_has_become_another_precision(finetune, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(precision, "resolve", lambda *_: "bfloat16")
+        interrupted(finetune, 3)
+    finetune(quiet=False)
+    assert "began in bfloat16, and on this machine it goes on in float32" in capsys.readouterr().err
+    finetune(quiet=False)
+    assert "began in" not in capsys.readouterr().err
 
 
 def test_resuming_does_not_replay_the_data(finetune, monkeypatch):
