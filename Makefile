@@ -19,7 +19,7 @@ test: lint
 test-slow: $(VENV)/installed-dev peers
 	XLA_FLAGS= $(BIN)/pytest -m slow -s
 
-# Takes about an hour on 2 cores. For less: make bench ARGS="train --models resnet18"
+# Takes one to two hours on 2 cores. For less: make bench ARGS="train --models resnet18"
 bench: $(VENV)/installed peers
 	$(BIN)/python experiments/bench/run.py $(ARGS)
 
