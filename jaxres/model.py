@@ -11,14 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres import settings, tables
+from jaxres import backends, settings, tables
 from jaxres.errors import JaxresError
 from jaxres.graph import calling, weights
 from jaxres.graph.graph import Graph
 from jaxres.graph.replay import Replay
 from jaxres.layers import options, plain
 from jaxres.layers import precision as precisions
+from jaxres.layers.lowering import Lowering
 from jaxres.preprocessing import Preprocessing
+
+_STATIC = ("paths", "precision", "lowering")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -139,26 +142,15 @@ class Model:
                 f"not {batch.dtype} {batch.shape}. Make one with model.preprocess(images)."
             )
         precision = settings.check(settings.Precision, precision, "precision")
-        kernels = _runs_on_one_cpu((batch, self.variables))
-        return self._compiled(self.variables, batch, paths=paths, precision=precision, kernels=kernels)
+        lowering = backends.eager_lowering((batch, self.variables)) if self.graph else None
+        return self._compiled(self.variables, batch, paths=paths, precision=precision, lowering=lowering)
 
     @functools.cached_property
     def _compiled(self) -> Any:
         # Equal graphs share one program. A user's module need not be hashable, so it gets its own.
         if self.graph:
             return functools.partial(_infer_graph, self.graph)
-        return jax.jit(
-            functools.partial(infer, self.network), static_argnames=("paths", "precision", "kernels")
-        )
-
-
-def _runs_on_one_cpu(arrays: Any) -> bool:
-    """Whether a call is computed here and now. One that is transformed or sharded needs JAX's own operations."""
-    leaves = [leaf for leaf in jax.tree.leaves((arrays, jax.device_put(0))) if isinstance(leaf, jax.Array)]
-    return not any(
-        isinstance(leaf, jax.core.Tracer) or [device.platform for device in leaf.devices()] != ["cpu"]
-        for leaf in leaves
-    )
+        return jax.jit(functools.partial(infer, self.network), static_argnames=_STATIC)
 
 
 def names_of(model: Model) -> list[str]:
@@ -181,15 +173,15 @@ def infer(
     batch: Any,
     paths: tuple[str, ...] | None = None,
     precision: str = "float32",
-    kernels: bool = True,
+    lowering: Lowering | None = None,
 ) -> dict[str, jax.Array]:
     """The main output, or those at `paths`, in inference mode, as float32. To be called under `jit`.
 
-    With `kernels`, the result has no gradient.
+    A graph's default `lowering` is the fastest one, which may have no gradient.
     """
-    how = options.Options(platform=jax.default_backend(), kernels=kernels and isinstance(network, Graph))
-    precision = precisions.resolve(precision, how.kernels)
-    how, dtype = how.in_precision(precision)
+    lowering = lowering or backends.lowering(kernels=isinstance(network, Graph))
+    precision = lowering.resolve_precision(precision)
+    how, dtype = options.Options(lowering).in_precision(precision)
     with options.using(how), precisions.products(precision):
         batch = jnp.asarray(batch, dtype)
         if isinstance(network, Graph):
@@ -200,4 +192,4 @@ def infer(
     return {name: plain.widen(value) for name, value in outputs.items()}
 
 
-_infer_graph = jax.jit(infer, static_argnames=("network", "paths", "precision", "kernels"))
+_infer_graph = jax.jit(infer, static_argnames=("network", *_STATIC))

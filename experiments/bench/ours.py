@@ -17,7 +17,7 @@ import optax
 from worker import serve
 
 import jaxres
-from jaxres.training import devices, memory
+from jaxres import backends
 from jaxres.training.loop import Plan
 
 UNTIMED, TIMED = 2, 4
@@ -65,7 +65,7 @@ def loop(name: str, batch: str, folder: str, rounds: str) -> None:
     def alone(step: Any, count: int, state: Any, *inputs: Any) -> Any:
         for _ in range(count):
             state, metrics = step(state, *inputs)
-            devices.wait_on_cpu(metrics)
+            backends.wait_on_cpu(metrics)
         return jax.block_until_ready(state)
 
     def by_turns(step: Any, state: Any, *inputs: Any) -> Any:
@@ -95,6 +95,6 @@ def _images(model: jaxres.Model, count: int) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    memory.share_one_heap()  # As finetune and evaluate do.
-    memory.keep_freed()
-    globals()[sys.argv[1]](*sys.argv[2:])
+    backends.prepare_process()  # As the commands do.
+    with backends.reusing_memory():
+        globals()[sys.argv[1]](*sys.argv[2:])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jaxres
-from jaxres import console, tables
+from jaxres import backends, console, tables
 from jaxres.cli import flags
 from jaxres.errors import JaxresError, some
 from jaxres.settings import Hints
@@ -60,7 +60,7 @@ def predict(source: str, images: list[str], **more: Any) -> Result:
 
     spool, count, width = tempfile.TemporaryFile("w+"), 0, 0  # noqa: SIM115 - It lives until it is printed.
     weakref.finalize(predictions := (json.loads(line) for line in spool), spool.close)
-    for found in predicting.predictions(source, images, more, "predictions"):
+    for found in predicting.predictions(source, images, more, "predictions", backends.prepare_process):
         spool.write(json.dumps(found) + "\n")
         count, width = count + 1, max(width, len(found["image"]))
     spool.seek(0)

@@ -65,8 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         as_json, quiet = arguments.pop("json", False), arguments.pop("quiet", False)
         with _without_collecting(whole_process=argv is None):
+            from jaxres import backends
             from jaxres.cli import commands
 
+        takes_steps = name in ("demo", "finetune", "train", "split", "evaluate")
+        if takes_steps or (name == "prune" and arguments.get("data")):
+            backends.prepare_process()
         _silence_orbax()
         with console.quiet(quiet), _stdout_to_stderr():
             result, text = getattr(commands, name)(**arguments)

@@ -9,7 +9,6 @@ import flax.linen as nn
 import jax
 from flax import traverse_util
 
-from jaxres.graph.fuse import fuse
 from jaxres.graph.graph import Graph
 from jaxres.graph.trace import Traced
 from jaxres.layers import options
@@ -36,9 +35,9 @@ def within(
     """Runs a graph in a module's compact method, as if its layers were the module's own."""
     graph = graph.slice({path: path for path in outputs})
     values = dict(zip(graph.inputs, inputs, strict=True))
-    if all(not isinstance(x, Traced) and options.current().on_kernels(x) for x in inputs):
-        settled = options.current().settled if train else graph.by_name
-        graph = fuse(graph, {name: x.shape[1:] for name, x in values.items()}, settled)
+    if not any(isinstance(x, Traced) for x in inputs):
+        how = options.current()
+        graph = how.lowering.rewrite(graph, values, how.frozen_layers if train else graph.by_name)
     for node in graph.nodes:
         scope: Any = module.scope
         for part in node.name.split("/"):

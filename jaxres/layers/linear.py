@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxres.errors import JaxresError
-from jaxres.kernels import conv
-from jaxres.layers import cpu, options, plain, window
+from jaxres.layers import options, plain, window
 from jaxres.layers.base import Layer, Shape, Ties, Weight, Weights
 
 
@@ -59,14 +58,8 @@ class Conv(Layer):
         return {"features": int(kept.sum()), "groups": int(kept.reshape(self.groups, -1).any(1).sum())}
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
-        (x,), how = inputs, options.current()
-        kernel, stride, pads, dilation = self._operands(weights, x)
-        if how.on_kernels(x, narrow=True):
-            y = conv.conv(
-                plain.widen(x), plain.widen(kernel), stride, pads, dilation, None, how.halves
-            ).astype(x.dtype)
-        else:
-            y = (cpu.conv if how.platform == "cpu" else plain.conv)(x, kernel, stride, pads, dilation)
+        (x,) = inputs
+        y = options.current().lowering.conv(x, *self._operands(weights, x))
         return y + plain.along_channels(weights["bias"], y) if self.bias else y
 
     def applied(self, kernel: Any) -> Any:

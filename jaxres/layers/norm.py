@@ -1,6 +1,7 @@
 """Batch and group normalisation."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxres.errors import JaxresError
-from jaxres.kernels import norm
-from jaxres.layers import cpu, options, plain
+from jaxres.layers import options, plain
 from jaxres.layers.base import Layer, Shape, Ties, Weight, Weights
+from jaxres.layers.lowering import Norm
 
 
 class BatchNorm(Layer):
@@ -37,41 +38,23 @@ class BatchNorm(Layer):
         }
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
-        (x,), how = inputs, options.current()
-        if how.on_kernels(x):
-            return self._on_kernels(weights, x, train)
-        if not self._of_batch(train):
-            return plain.normalize(x, *self._affine(weights), weights["mean"], weights["var"], self.epsilon)
-        batch_norm = cpu.batch_norm if how.platform == "cpu" and how.custom_gradients else plain.batch_norm
-        y, mean, var = batch_norm(x, *self._affine(weights), self.epsilon, how.norm_axis)
-        self._follow(weights, x, mean, var)
-        return y
+        (x,) = inputs
+        return self._normalize(options.current().lowering.batch_norm, weights, x, train)
 
-    def _on_kernels(
-        self,
-        weights: Weights,
-        x: jax.Array,
-        train: bool,
-        shortcut: jax.Array | None = None,
-        relu: bool = False,
-    ) -> jax.Array:
-        how = norm.How(self.epsilon, relu, self._of_batch(train), options.current().norm_axis)
-        mean, var = norm.moments(x, how.axis) if how.of_batch else (weights["mean"], weights["var"])
-        if how.of_batch:
-            self._follow(weights, x, mean, var)
-        return norm.normalize(x, *self._affine(weights), mean, var, shortcut, how)
-
-    def _of_batch(self, train: bool) -> bool:
-        return train and "/".join(self.path) not in options.current().frozen_norms
-
-    def _affine(self, weights: Weights) -> tuple[jax.Array, jax.Array]:
+    def _normalize(self, batch_norm: Callable[..., Any], weights: Weights, x: jax.Array, train: bool) -> Any:
+        """Runs a function like `Lowering.batch_norm`, with the statistics that this pass calls for."""
+        how = options.current()
+        of_batch = train and "/".join(self.path) not in how.frozen_norms
+        fixed = None if of_batch else (weights["mean"], weights["var"])
         ones, zeros = (fill(weights["mean"].shape, jnp.float32) for fill in (jnp.ones, jnp.zeros))
-        return weights.get("scale", ones), weights.get("bias", zeros)
+        scale, bias = weights.get("scale", ones), weights.get("bias", zeros)
+        y, mean, var = batch_norm(x, Norm(scale, bias, self.epsilon, fixed, how.norm_axis))
+        if of_batch and not self.is_initializing():
+            self._follow(weights, x, mean, var)
+        return y
 
     def _follow(self, weights: Weights, x: jax.Array, mean: jax.Array, var: jax.Array) -> None:
         """Moves the running statistics toward a batch's."""
-        if self.is_initializing():
-            return
         how = options.current()
         count = math.prod(x.shape[:-1]) * (jax.lax.axis_size(how.norm_axis) if how.norm_axis else 1)
         keep = how.momentum(self.momentum)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxres.kernels import machine
+from jaxres.layers.lowering import Lowering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,25 +16,19 @@ class Options:
     """The defaults give plain operations, under which every JAX transformation works.
 
     Attributes:
-        platform: use this backend's lowerings, such as "cpu".
-        custom_gradients: also use lowerings that support only first-order reverse mode.
-        kernels: on a CPU, use `jaxres.kernels` where it runs. The same limit holds.
-        halves: the kernels round the factors of convolutions to bfloat16. Maps stay float32.
+        lowering: how operations are computed. `jaxres.backends.lowering` gives the current backend's.
         axis: the name of the device axis that the batch is split over.
         sync_norms: take batch statistics over all of `axis`.
         frozen_norms: paths of batch norms that use their running statistics even in training.
-        settled: paths of layers that are not trained and read nothing that is, so no gradient reaches them.
+        frozen_layers: paths of layers that are not trained and read nothing that is, so no gradient reaches them.
         momentum_cap: an upper bound on every batch norm's momentum; may be a traced scalar.
     """
 
-    platform: str | None = None
-    custom_gradients: bool = False
-    kernels: bool = False
-    halves: bool = False
+    lowering: Lowering = dataclasses.field(default_factory=Lowering)
     axis: str | None = None
     sync_norms: bool = False
     frozen_norms: frozenset[str] = frozenset()
-    settled: frozenset[str] = frozenset()
+    frozen_layers: frozenset[str] = frozenset()
     momentum_cap: Any = None
 
     @property
@@ -42,17 +36,10 @@ class Options:
         """The axis over which batch statistics are shared, if they are."""
         return self.axis if self.sync_norms else None
 
-    def on_kernels(self, x: Any, narrow: bool = False) -> bool:
-        """Whether a layer with this input runs on the kernels. With `narrow`, it also takes 16-bit floats."""
-        dtypes = (jnp.float32, jnp.bfloat16, jnp.float16) if narrow else (jnp.float32,)
-        wanted = self.kernels and self.platform == "cpu"
-        return bool(wanted and x.dtype in dtypes and x.size and machine.instructions())
-
     def in_precision(self, precision: str) -> tuple["Options", Any]:
         """The options and the dtype of the input that make a network compute in a precision."""
-        if precision == "bfloat16" and self.kernels and self.platform == "cpu" and machine.has_bfloat16():
-            return dataclasses.replace(self, halves=True), jnp.float32
-        return self, jnp.dtype(precision)
+        lowering, dtype = self.lowering.in_precision(precision)
+        return dataclasses.replace(self, lowering=lowering), dtype
 
     def momentum(self, stated: float) -> Any:
         """The momentum to use for a batch norm that states its own."""

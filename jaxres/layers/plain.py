@@ -1,10 +1,10 @@
-"""The textbook operations. They define what each lowering must compute."""
+"""The textbook arithmetic on channels, which layers and lowerings share."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxres.layers.window import Pads
+Normalized = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def along_channels(vector: jax.Array, like: jax.Array) -> jax.Array:
@@ -15,26 +15,6 @@ def along_channels(vector: jax.Array, like: jax.Array) -> jax.Array:
 def widen(x: jax.Array) -> jax.Array:
     """`x` in at least float32, as sums over many values need."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def conv(
-    x: jax.Array, kernel: jax.Array, stride: tuple[int, int], pads: Pads, dilation: tuple[int, int]
-) -> jax.Array:
-    """NHWC by HWIO. The group count follows from the shapes."""
-    return lax.conv_general_dilated(
-        x,
-        kernel,
-        stride,
-        pads,
-        rhs_dilation=dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=x.shape[-1] // kernel.shape[2],
-    )
-
-
-def max_pool(x: jax.Array, kernel: tuple[int, int], stride: tuple[int, int], pads: Pads) -> jax.Array:
-    """The largest value of each window; padding never wins."""
-    return lax.reduce_window(x, -jnp.inf, lax.max, (1, *kernel, 1), (1, *stride, 1), ((0, 0), *pads, (0, 0)))
 
 
 def batch_mean(x: jax.Array, axis: str | None) -> jax.Array:
@@ -54,7 +34,7 @@ def normalize(
 
 def batch_norm(
     x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, axis: str | None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> Normalized:
     """Batch norm with the batch's own statistics. Returns the output, the mean and the biased variance."""
     wide = widen(x)
     mean = batch_mean(wide, axis)

@@ -1,13 +1,10 @@
 """Pooling."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres.kernels import pool
-from jaxres.layers import cpu, options, plain, window
+from jaxres.layers import options, plain, window
 from jaxres.layers.base import Layer, Shape, Weights
 
 
@@ -31,10 +28,8 @@ class MaxPool(_WindowPool):
     """The largest value of each window. Padding never wins; for zero padding put a `Pad` before it."""
 
     def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
-        (x,), how, kernel = inputs, options.current(), window.pair(self.kernel)
-        fast = how.platform == "cpu" and how.custom_gradients and math.prod(kernel) <= 9
-        lowered = pool.max_pool if how.on_kernels(x) else cpu.max_pool if fast else plain.max_pool
-        return lowered(x, kernel, window.pair(self.stride), self._pads(x, self.ceil))
+        (x,), kernel, stride = inputs, window.pair(self.kernel), window.pair(self.stride)
+        return options.current().lowering.max_pool(x, kernel, stride, self._pads(x, self.ceil))
 
 
 class AvgPool(_WindowPool):

@@ -5,6 +5,7 @@ from typing import Any
 from jaxres.errors import JaxresError
 
 Pair = int | tuple[int, int]
+Size = tuple[int, int]
 Pads = tuple[tuple[int, int], tuple[int, int]]
 Padding = str | Pads
 """((top, bottom), (left, right)), or a rule: "symmetric" (PyTorch), "same" (TensorFlow) or "valid"."""

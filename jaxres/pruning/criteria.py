@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres import layers
+from jaxres import backends, layers
 from jaxres.graph import channels, replay
 from jaxres.graph.channels import Coupling
 from jaxres.graph.graph import Graph, Node
@@ -43,7 +43,7 @@ def fisher(model: Model, coupling: Coupling, batches: Sequence[np.ndarray], seed
         coupling.graph.slice({"logits": coupling.graph.trained_output}), model.preprocessing.size
     )
     norms = frozenset(node.name for node in graph.nodes if isinstance(node.layer, layers.BatchNorm))
-    how = options.Options(jax.default_backend(), custom_gradients=True, kernels=True, frozen_norms=norms)
+    how = options.Options(backends.lowering(custom_gradients=True, kernels=True), frozen_norms=norms)
 
     @jax.jit
     def effects(variables: Any, pixels: jax.Array, key: jax.Array) -> list[jax.Array]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres import layers
+from jaxres import backends, layers
 from jaxres.graph import channels, replay
 from jaxres.graph.channels import Coupling
 from jaxres.layers import options, precision
@@ -41,9 +41,8 @@ def refit(model: Model, coupling: Coupling, kept: np.ndarray, batches: Sequence[
         moved = estimate @ kernel[..., lost, :]
         kernel[..., stays, :] += moved[..., : stays.sum(), :]
         if bias_key in old:
-            flat[bias_key] = np.asarray(old[bias_key]) + moved[..., -1, :].reshape(-1, kernel.shape[-1]).sum(
-                0
-            )
+            shift = moved[..., -1, :].reshape(-1, kernel.shape[-1]).sum(0)
+            flat[bias_key] = np.asarray(old[bias_key]) + shift
     return model.replace(variables=trees.update(model.variables, flat))
 
 
@@ -55,10 +54,9 @@ def recalibrate(model: Model, batches: Sequence[np.ndarray]) -> Model:
 
     @jax.jit
     def statistics(variables: Any, pixels: jax.Array) -> dict[str, jax.Array]:
-        with options.using(options.Options(jax.default_backend(), kernels=True, momentum_cap=0.0)):
-            return replay.apply_in_training(
-                graph, variables, model.preprocessing.ready(pixels), jax.random.key(0)
-            )[1]
+        with options.using(options.Options(backends.lowering(kernels=True), momentum_cap=0.0)):
+            images = model.preprocessing.ready(pixels)
+            return replay.apply_in_training(graph, variables, images, jax.random.key(0))[1]
 
     found = [jax.device_get(statistics(model.variables, pixels)) for pixels in batches]
     flat = {key: np.mean([own[key] for own in found], 0) for key in found[0]}

@@ -22,16 +22,6 @@ def mapped(function: Callable[..., Any], donate_first: bool = False) -> Any:
     return jax.pmap(function, axis_name=AXIS, donate_argnums=(0,) if donate_first else ())
 
 
-def wait_on_cpu(result: Any) -> None:
-    """Keeps a CPU to one call at a time, while an accelerator's calls queue.
-
-    A queued call takes its working memory before the last has freed its own, and with many of them several
-    CPU devices can deadlock.
-    """
-    if jax.default_backend() == "cpu":
-        jax.block_until_ready(result)
-
-
 def replicate(tree: Any) -> Any:
     """A copy of the tree on each local device. It shares no memory with the tree, so it can be donated."""
     devices = jax.local_devices()

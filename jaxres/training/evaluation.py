@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxres import console
+from jaxres import backends, console
 from jaxres.data.passes import Pass
 from jaxres.errors import JaxresError
 from jaxres.model import Model, infer
@@ -78,7 +78,7 @@ class Evaluation:
                 if abandon():
                     return None
                 waiting.append(self._score(replicated, devices.spread(batch)))
-                devices.wait_on_cpu(waiting[-1])
+                backends.wait_on_cpu(waiting[-1])
                 if len(waiting) > _BATCHES_IN_FLIGHT:
                     add(waiting.popleft())
                     show(round(sums["count"]), "")

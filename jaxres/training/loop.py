@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxres import console
+from jaxres import backends, console
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
-from jaxres.training import devices, hosts, memory, saver, signals
+from jaxres.training import devices, hosts, saver, signals
 from jaxres.training.evaluation import Evaluation, Scores
 from jaxres.training.progress import Progress, Record, Watcher, means
 from jaxres.training.step import State, Updater
@@ -91,8 +91,9 @@ class Loop:
         plan, progress, passes = self.plan, self.progress, self.plan.updater.update.accumulate
         if progress.step:
             console.say(f"Resuming {self.folder.path} from step {progress.step} of {plan.steps}.")
-        images, heap = plan.batch_size * passes, memory.Heap()
+        images = plan.batch_size * passes
         with (
+            backends.reusing_memory() as before_step,
             contextlib.closing(self._saver),
             contextlib.ExitStack() as watching,
             signals.deferred() as self._request,
@@ -110,13 +111,13 @@ class Loop:
                 batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
                 for watcher in self._watchers:
                     watcher.before_step(progress.step + 1, batch["image"], self.state)
-                heap.before_step()
+                before_step()
                 stop, updater = devices.each(self._wants_to_stop()), plan.updater_at(progress.step)
                 self.state, metrics = updater.step(self.state, devices.spread(batch, passes), stop)
                 progress.step += 1
                 self._unread.append((progress.step, metrics))
                 self._read_metrics(leave=1)  # The devices work on one step while the host looks at the last.
-                devices.wait_on_cpu(metrics)
+                backends.wait_on_cpu(metrics)
                 if self._note:
                     show(progress.step * images, self._note)
                 self._validate_and_save()

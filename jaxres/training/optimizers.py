@@ -1,6 +1,5 @@
 """Optimisers and schedules by name, and the default rate."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +11,6 @@ import optax
 
 from jaxres import paths
 from jaxres.errors import JaxresError, suggestion
-from jaxres.kernels import update as kernels
 from jaxres.layers import options
 from jaxres.model import Model
 from jaxres.surgery import trees
@@ -108,27 +106,9 @@ def direction(recipe: Recipe) -> optax.GradientTransformation:
 
 
 def _adam(beta: float, nesterov: bool) -> optax.GradientTransformation:
-    """optax's Adam with optax's state, on the kernels where they run."""
-    plain = optax.scale_by_adam(beta, _SECOND_BETA, _EPSILON, mu_dtype=jnp.float32, nesterov=nesterov)
+    """Adam by the lowering that is in force when it is called."""
 
-    def update(grads: Any, state: Any, params: Any = None) -> Any:
-        if nesterov or not _on_kernels((grads, state.mu, state.nu)):
-            return plain.update(grads, state, params)
-        count = optax.safe_increment(state.count)
-        corrections = (1 / (1 - own**count) for own in (beta, _SECOND_BETA))
-        factors = jnp.float32([beta, 1 - beta, _SECOND_BETA, 1 - _SECOND_BETA, *corrections, _EPSILON])
-        found = jax.tree.map(functools.partial(kernels.adam, factors=factors), grads, state.mu, state.nu)
-        mean, square, turned = jax.tree.transpose(jax.tree.structure(grads), None, found)
-        return turned, optax.ScaleByAdamState(count, mean, square)
+    def lowered() -> optax.GradientTransformation:
+        return options.current().lowering.scale_by_adam(beta, _SECOND_BETA, _EPSILON, nesterov)
 
-    return optax.GradientTransformation(plain.init, update)
-
-
-def norm(grads: Any) -> jax.Array:
-    """The global norm."""
-    return kernels.length(jax.tree.leaves(grads)) if _on_kernels(grads) else optax.tree.norm(grads)
-
-
-def _on_kernels(tree: Any) -> bool:
-    leaves = jax.tree.leaves(tree)
-    return bool(leaves) and all(map(options.current().on_kernels, leaves))
+    return optax.GradientTransformation(lowered().init, lambda *args, **more: lowered().update(*args, **more))

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxres import backends
 from jaxres.errors import JaxresError
 from jaxres.layers import options
 from jaxres.layers import precision as precisions
 from jaxres.model import Model
 from jaxres.surgery import trees
-from jaxres.training import devices, forward, optimizers, rates
+from jaxres.training import devices, forward, rates
 from jaxres.training.config import Computation, Update
 from jaxres.training.tasks import Task
 
@@ -97,15 +98,12 @@ class Updater:
     @functools.cached_property
     def precision(self) -> str:
         """The precision that the step computes in."""
-        return precisions.resolve(self.update.precision, self._kernels)
-
-    @property
-    def _kernels(self) -> bool:
-        return self.computation.custom_gradients and self.model.graph is not None
+        return self._lowerings.lowering.resolve_precision(self.update.precision)
 
     @property
     def _lowerings(self) -> options.Options:
-        return options.Options(jax.default_backend(), self.computation.custom_gradients, self._kernels)
+        custom = self.computation.custom_gradients
+        return options.Options(backends.lowering(custom, kernels=custom and self.model.graph is not None))
 
     @functools.cached_property
     def _network(self) -> Any:
@@ -115,7 +113,7 @@ class Updater:
         more = {name: graph.resolve(path) for name, path in self.task.taps.items()}
         return dataclasses.replace(graph, outputs={**graph.outputs, **more})
 
-    def _settled(self, frozen: frozenset[str]) -> frozenset[str]:
+    def _frozen_layers(self, frozen: frozenset[str]) -> frozenset[str]:
         """The layers below all that change."""
         reached = {rates.layer_of(key) for key in self.first_steps if key not in frozen}
         nodes = self.model.graph.nodes if self.model.graph else ()
@@ -130,8 +128,7 @@ class Updater:
         grads, changed, metrics = self._accumulate(frozen, state, trained, batch)
         shared = {key: leaf for key, leaf in changed.items() if trees.is_float(leaf)}
         grads, shared, metrics = devices.mean((grads, shared, metrics | {"stop": stop.astype(jnp.float32)}))
-        with options.using(self._lowerings):
-            metrics["grad_norm"] = norm = optimizers.norm(grads)
+        metrics["grad_norm"] = norm = self._lowerings.lowering.global_norm(grads)
         metrics |= {"lr": self.rate(state.step)} if self.rate else {}
         if self.update.clip:
             grads = optax.tree.scale(jnp.minimum(1, self.update.clip / norm), grads)
@@ -196,7 +193,7 @@ class Updater:
             axis=devices.AXIS,
             sync_norms=self.update.sync_norms and jax.lax.axis_size(devices.AXIS) > 1,
             frozen_norms=frozenset(rates.layer_of(key) for key in frozen if key.startswith("batch_stats/")),
-            settled=self._settled(frozen),
+            frozen_layers=self._frozen_layers(frozen),
             momentum_cap=number / (number + 5) if self.warm_statistics else None,
         )
         how, dtype = how.in_precision(self.precision)
@@ -209,7 +206,10 @@ class Updater:
         def loss(trained: Flat) -> tuple[jax.Array, tuple[Flat, Flat]]:
             variables = trees.update(state.variables, changed | trained)
             outputs, updated = forward.apply(self._network, variables, images, key, self.computation.remat)
-            with options.using(dataclasses.replace(how, kernels=False)):  # A user's loss may run any network.
+            general = backends.lowering(
+                self.computation.custom_gradients
+            )  # A user's loss may run any network.
+            with options.using(dataclasses.replace(how, lowering=general)):
                 metrics = self.task.loss(outputs, prepared) | self.task.penalties(trees.flatten(variables))
             metrics["loss"] += metrics.pop("penalty", 0)
             return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)

@@ -4,20 +4,23 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 
-from jaxres import cache, console, files, settings
-from jaxres.training import devices, hosts, memory
+from jaxres import backends, cache, console, files, settings
+from jaxres.training import devices, hosts
 from jaxres.workflows.options import Options
 
 
 @contextlib.contextmanager
 def running(chosen: Options, quiet: bool) -> Iterator[None]:
     """Sets up the devices, the hosts and the notices."""
-    memory.share_one_heap()
     if chosen.running.gpu_fraction:
         devices.limit_gpu_memory(chosen.running.gpu_fraction)
     hosts.join(chosen.cluster)
-    with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
-        memory.keep_freed()
+    with (
+        console.quiet(quiet or not hosts.is_first()),
+        hosts.explaining_failures(),
+        cache.programs(),
+        backends.reusing_memory(),
+    ):
         yield
 
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import optax
 
-from jaxres import settings
+from jaxres import backends, settings
 from jaxres.errors import JaxresError
 from jaxres.model import Model
-from jaxres.training import devices, memory, rates
+from jaxres.training import devices, rates
 from jaxres.training.config import Computation, Update
 from jaxres.training.step import State, Updater, check_optimizer
 from jaxres.training.tasks import Classification
@@ -22,6 +22,7 @@ class Step:
 
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
+        backends.reuse_memory_while_alive(self)
 
     def init(self) -> State:
         """The state before the first step: a tree with a leading axis over this host's devices."""
@@ -39,7 +40,7 @@ class Step:
         Returns:
             The new state, and the scalars `loss`, `grad_norm` and, for class numbers, `top1`.
         """
-        devices.wait_on_cpu(state.step)
+        backends.wait_on_cpu(state.step)
         state, metrics = self._updater.step(state, *self._arguments(images, labels))
         return state, {k: v.addressable_data(0).reshape(()) for k, v in metrics.items() if k != "stop"}
 
@@ -88,6 +89,5 @@ def make_step(model: Model, optimizer: optax.GradientTransformation, **options: 
     check_optimizer(optimizer)
     model, update = models.checked(model), Update.of(options)
     first_steps, multipliers = rates.first_steps(model, update, {}), rates.multipliers(model, update, {})
-    memory.keep_freed()
     task = Classification(own_loss=update.loss)
     return Step(Updater(model, task, optimizer, first_steps, multipliers, update, Computation.of(options)))

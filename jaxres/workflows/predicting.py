@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxres import cache, console, files, settings
+from jaxres import backends, cache, console, files, settings
 from jaxres.data import folders, images, loader
 from jaxres.data.reader import Reader
 from jaxres.errors import JaxresError
@@ -16,7 +16,7 @@ from jaxres.model import Model
 from jaxres.reporting import outputs
 from jaxres.settings import Hints, Inference, Predicting
 from jaxres.surgery import head
-from jaxres.training import hosts, memory
+from jaxres.training import hosts
 from jaxres.workflows import masking, models
 
 
@@ -42,15 +42,23 @@ def predict(
 
 
 def predictions(
-    source: Model | files.Location, images: Any, options: dict[str, Any], masks_to: str | None = None
+    source: Model | files.Location,
+    images: Any,
+    options: dict[str, Any],
+    masks_to: str | None = None,
+    prepare: Callable[[], None] = lambda: None,
 ) -> Iterator[dict[str, Any]]:
-    """As `predict`, one at a time. The files that were asked for appear once the last has been taken."""
+    """As `predict`, one at a time. The files that were asked for appear once the last has been taken.
+
+    `prepare` is called before JAX's first computation, if there is more than one batch.
+    """
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
-    if len(items) > how.batch_size:
-        memory.share_one_heap()
-        memory.keep_freed()
-    with hosts.explaining_failures(), cache.programs(), contextlib.ExitStack() as stack:
+    with hosts.explaining_failures(), contextlib.ExitStack() as stack:
+        if len(items) > how.batch_size:
+            prepare()
+            stack.enter_context(backends.reusing_memory())
+        stack.enter_context(cache.programs())
         table = wanted.csv and stack.enter_context(outputs.table(files.locate(wanted.csv), wanted.overwrite))
         matrix = wanted.features and stack.enter_context(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxres import cache, console, files, settings
+from jaxres import backends, cache, console, files, settings
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data import loader, passes
 from jaxres.data.examples import Examples
@@ -14,7 +14,7 @@ from jaxres.data.streams import Stream
 from jaxres.errors import JaxresError
 from jaxres.model import Model
 from jaxres.settings import Hints, Inference, Layout
-from jaxres.training import devices, hosts, memory
+from jaxres.training import devices, hosts
 from jaxres.training.evaluation import Evaluation, Scores
 from jaxres.workflows import datasets, models, objectives
 
@@ -34,7 +34,6 @@ def evaluate(
         `count`, `loss`, `top1` and `top5` as fractions, and the number of unreadable images, `skipped`.
         Multi-label data also gives `map` and `f1`. Masks give `miou`, `accuracy` and `iou` by class, for top-k.
     """
-    memory.share_one_heap()
     with console.quiet(quiet or not hosts.is_first()), hosts.explaining_failures(), cache.programs():
         _, whole, scores = score(source, data, options)
     return scores.metrics | {"skipped": (whole.count or scores.metrics["count"]) - scores.metrics["count"]}
@@ -70,8 +69,9 @@ def scored(
     task = objectives.scoring_task(
         model.replace(multi_label=getattr(found, "multi_label", model.multi_label))
     )
-    memory.keep_freed()
-    scores = Evaluation(model, task, data, how.batch_size, how.precision)(devices.replicate(model.variables))
+    with backends.reusing_memory():
+        evaluation = Evaluation(model, task, data, how.batch_size, how.precision)
+        scores = evaluation(devices.replicate(model.variables))
     assert scores
     return data, scores
 

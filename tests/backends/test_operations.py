@@ -1,0 +1,194 @@
+"""Each kernel against the plain operation, in value and gradient."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from support import assert_same, gap, images
+
+from jaxres.backends.cpu.kernels import conv, machine, norm, pool
+from jaxres.backends.cpu.kernels.finish import Finish
+from jaxres.layers import plain, window
+from jaxres.layers.lowering import Lowering, Norm
+
+pytestmark = pytest.mark.skipif(not machine.instructions(), reason="the kernels do not run on this machine")
+ONE = ((1, 1), (1, 1))
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape).astype("f4")
+
+
+def compare_convolutions(count, size, channels, features, kernel, stride, pads, dilation=1, groups=1):
+    x, weights = images(count, size, channels), normal(*window.pair(kernel), channels // groups, features)
+    geometry = (
+        window.pair(stride),
+        window.resolve(size, kernel, stride, pads, dilation),
+        window.pair(dilation),
+    )
+
+    def expected(x, weights):  # XLA's own gradient is wrong for a 1x1 kernel with negative padding.
+        x = jax.lax.pad(x, 0.0, [(0, 0, 0), *((*pad, 0) for pad in geometry[1]), (0, 0, 0)])
+        return Lowering().conv(x, weights, geometry[0], ((0, 0), (0, 0)), geometry[2])
+
+    assert_same(lambda *a: conv.conv(*a, *geometry), expected, x, weights)
+    return str(jax.make_jaxpr(lambda *a: conv.conv(*a, *geometry))(x, weights))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (33, (17, 18), 16, 16, 3, 1, "same"),
+        (3, (14, 15), 80, 112, 3, 1, "same"),
+        (7, (7, 7), 272, 288, 3, 1, "same"),
+        (2, (19, 16), 9, 21, 3, 1, "valid"),
+        (2, (13, 12), 32, 48, 3, 1, ((0, 3), (4, 1))),
+        (2, (15, 22), 32, 48, 3, 1, "symmetric", (2, 3)),
+    ],
+    ids=str,
+)
+def test_winograds_convolution(shape):
+    assert "winograd" in compare_convolutions(*shape)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (3, (37, 40), 3, 64, 7, 2, "symmetric"),
+        (2, (9, 8), 1, 5, 3, 1, "same"),
+        (2, (9, 8), 3, 8, 1, 1, "valid"),
+        (3, (13, 11), 300, 272, 1, 1, "valid"),
+        (2, (9, 8), 32, 48, 1, 2, "valid"),
+        (2, (5, 4), 16, 16, 1, 1, ONE),
+        (2, (5, 4), 16, 16, 1, 1, ((1, -1), (0, 0))),
+        (9, (20, 21), 3, 16, 3, 1, ((1, 1), (-1, 2))),
+        (2, (33, 30), 48, 80, 3, 2, "same"),
+        (9, (4, 4), 272, 32, 3, 2, "symmetric"),
+        (2, (9, 10), 32, 48, 3, 1, "valid", 2),
+        (2, (1, 1), 32, 32, 3, 1, "same"),
+        (2, (8, 9), 24, 24, (1, 7), 1, "same"),
+        (2, (6, 7), 64, 128, 3, 2, "same", 1, 16),
+        (2, (6, 7), 6, 6, 3, 1, "same", 1, 6),
+    ],
+    ids=str,
+)
+def test_direct_convolution(shape):
+    assert "direct" in compare_convolutions(*shape)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@hypothesis.settings(max_examples=10)
+@hypothesis.given(
+    *(st.integers(1, 4), pairs(9, 20), st.integers(1, 70), st.integers(1, 70), pairs(1, 5), pairs(1, 3)),
+    *(st.tuples(pairs(0, 3), pairs(0, 3)), pairs(1, 2)),
+)
+def test_any_convolution(count, size, channels, features, kernel, stride, pads, dilation):
+    compare_convolutions(count, size, channels, features, kernel, stride, pads, dilation)
+
+
+@pytest.mark.parametrize(("stride", "groups", "add", "relu"), [(1, 1, 1, 1), (2, 1, 0, 1), (2, 4, 1, 0)])
+def test_a_convolution_finishes_its_own_output(stride, groups, add, relu):
+    x, kernel, geometry = (
+        images(3, (13, 14), 72),
+        normal(3, 3, 72 // groups, 136),
+        ((stride,) * 2, ONE, (1, 1)),
+    )
+    y, (gain, bias) = np.asarray(Lowering().conv(x, kernel, *geometry)), normal(2, 136)
+    shortcut = 20 * normal(*y.shape)
+    found = jax.jit(lambda *a: conv.conv(*a[:2], *geometry, a[2]))(
+        x, kernel, Finish(gain, bias, shortcut if add else None, bool(relu))
+    )
+    assert gap(found, np.maximum(y * gain + bias + add * shortcut, 0 if relu else -np.inf)) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7, 20), (9, 33, 31, 32), (6, 10)], ids=str)
+@pytest.mark.parametrize(("add", "relu", "of_batch"), [(0, 0, 1), (0, 1, 1), (1, 1, 1), (1, 0, 0), (0, 1, 0)])
+def test_batch_norm(shape, add, relu, of_batch):
+    stored = tuple(np.abs(normal(2, shape[-1], seed=5)) + 0.1)
+
+    def fast(x, scale, bias, *shortcut):
+        operands = Norm(scale, bias, 1e-3, None if of_batch else stored)
+        return norm.batch_norm(x, operands, shortcut[0] if add else None, bool(relu))[0]
+
+    def slow(x, scale, bias, *shortcut):
+        statistics = plain.batch_norm(x, scale, bias, 1e-3, None)[1:] if of_batch else stored
+        y = plain.normalize(x, scale, bias, *statistics, 1e-3) + sum(shortcut)
+        return jax.nn.relu(y) if relu else y
+
+    assert_same(
+        fast, slow, 2 + normal(*shape), *normal(2, shape[-1], seed=2), *[normal(*shape, seed=3)] * add
+    )
+
+
+def test_a_large_mean_does_not_drown_a_small_spread():
+    x = 1000 + images(32, (32, 32), 16) / 10
+    mean, var = jax.jit(lambda x: norm.moments(x, None))(x)
+    assert gap(mean, x.astype("f8").mean((0, 1, 2))) < 1e-7
+    assert gap(var, x.astype("f8").var((0, 1, 2))) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "ceil"),
+    [(3, 2, "symmetric", False), (3, 2, "valid", True), ((2, 5), 3, "same", False)],
+)
+def test_max_pool_with_ties(kernel, stride, padding, ceil):
+    geometry = (
+        window.pair(kernel),
+        window.pair(stride),
+        window.resolve((9, 12), kernel, stride, padding, ceil=ceil),
+    )
+    x = images(3, (9, 12), 20).round() - 2
+    assert_same(lambda x: pool.max_pool(x, *geometry), lambda x: Lowering().max_pool(x, *geometry), x)
+
+
+def test_nan_is_never_hidden():
+    x, ones = images(1, (4, 4), 16), np.ones(16, "f4")
+    x[0, 0, 0, 0] = np.nan
+    found = [
+        pool.max_pool(x, (2, 2), (2, 2), ((0, 0), (0, 0))),
+        norm.batch_norm(x, Norm(ones, ones, 0.0, (ones, ones)), relu=True)[0],
+        conv.conv(x, normal(3, 3, 16, 16), (1, 1), ONE, (1, 1), Finish(ones, ones, None, True)),
+    ]
+    assert all(np.isnan(y[0, 0, 0, 0]) and np.isfinite(y[0, -1, -1]).all() for y in found)
+
+
+def test_many_threads_at_once_get_the_same_bits():
+    x, kernel = jnp.asarray(images(8, (24, 24), 32)), normal(3, 3, 32, 32)
+    gradient = jax.jit(jax.grad(lambda k: jnp.sin(conv.conv(x, k, (1, 1), ONE, (1, 1))).sum()))
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(lambda _: np.asarray(gradient(kernel)).tobytes(), range(64)))) == 1
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_number_of_cores_changes_no_bit(monkeypatch, stride):
+    def gradients(threads):
+        monkeypatch.setattr(machine, "threads", lambda: threads)
+        both = jax.grad(lambda x, k: jnp.sin(conv.conv(x, k, (stride,) * 2, ONE, (1, 1))).sum(), (0, 1))
+        return [
+            np.asarray(part).tobytes()
+            for part in jax.jit(both)(images(16, (30, 30), 80), normal(3, 3, 80, 80))
+        ]
+
+    assert gradients(1) == gradients(128)
+
+
+@pytest.mark.skipif(machine.instructions() != "avx512", reason="the tests above have used AVX2")
+def test_the_same_holds_with_avx2():
+    chosen = "(winograd and 80) or (direct and (37 or 33 or 300)) or finishes or (batch_norm and 20) or ties"
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        env=os.environ | {"JAXRES_KERNELS": "avx2"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
