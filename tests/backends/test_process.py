@@ -19,12 +19,11 @@ libc.malloc.restype = ctypes.c_void_p
 def resident():
     return psutil.Process().memory_info().rss >> 20
 
-def keeps_freed():
+def keeps_freed():  # The block is too large for any free range within the heap.
     libc.malloc_trim(0)
-    before, block = resident(), ctypes.c_void_p(libc.malloc(200 << 20))
-    ctypes.memset(block, 1, 200 << 20)
-    libc.free(block)
-    return resident() - before > 150
+    before = psutil.Process().memory_info().vms
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(2**31))))
+    return psutil.Process().memory_info().vms - before > 2**30
 
 def shares_one_heap():
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -55,6 +54,7 @@ with contextlib.suppress(KeyError), backends.reusing_memory():
     with backends.reusing_memory() as before_step:
         before_step()
     assert keeps_freed()
+    bytearray(b"x" * (200 << 20))
     held = resident()
     raise KeyError
 assert resident() < held - 150
@@ -77,7 +77,7 @@ assert max(sizes) - sizes[0] < 5, sizes
     "variables",
     [
         {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
-        {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x40000000"},
+        {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x10000000000"},
     ],
 )
 def test_the_users_own_settings_come_back(variables):
