@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxres import files
-from jaxres.formats.readers.tf_table import checksum as masked_crc
+from jaxres.formats.tensorflow.table import checksum as masked_crc
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _MOST_OPEN = 256

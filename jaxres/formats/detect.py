@@ -1,7 +1,14 @@
-"""Finding the checkpoint at a location, and its reader."""
+"""Finding the checkpoint at a location, and its reader.
+
+A reader is a module with `recognises(probe)` and `read(path)`, which gets a local path. A format of several
+files also has `entry_points(path)`: for a folder, a prefix or any of its files, the file or folder that stands
+for each checkpoint there, best first. `companions(path)` then lists the other files that `read` opens.
+Every reader is imported to recognise a file, so a heavy library is imported inside `read`.
+"""
 
 import atexit
 import dataclasses
+import importlib
 import shutil
 import tempfile
 from types import ModuleType
@@ -9,10 +16,14 @@ from typing import Any
 
 from jaxres import console, files
 from jaxres.errors import JaxresError, some
-from jaxres.formats.probe import Probe
-from jaxres.formats.readers import readers
-from jaxres.formats.tensor_file import TensorFile
+from jaxres.formats.common.probe import Probe
+from jaxres.formats.common.tensor_file import TensorFile
 
+# In the order in which they are tried. Formats without a signature come last.
+_READERS = (
+    "safetensors.reader", "torch.reader", "npz", "keras.reader", "tensorflow.reader", "flax.orbax",
+    "flax.msgpack", "onnx.reader", "caffe.reader",
+)  # fmt: skip
 _FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, Flax msgpack, Orbax"
 WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 """The names that the hub's libraries give to weights, best first."""
@@ -48,14 +59,18 @@ def _config(path: files.Path) -> Any:
         ) from error
 
 
+def _readers() -> list[ModuleType]:
+    return [importlib.import_module(f"jaxres.formats.{name}") for name in _READERS]
+
+
 def _reader(probe: Probe) -> ModuleType | None:
-    return next((reader for reader in readers() if reader.recognises(probe)), None)
+    return next((reader for reader in _readers() if reader.recognises(probe)), None)
 
 
 def _entry_points(path: files.Path) -> list[files.Path]:
     return [
         found
-        for reader in readers()
+        for reader in _readers()
         if hasattr(reader, "entry_points")
         for found in reader.entry_points(path)
     ]

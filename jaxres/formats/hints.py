@@ -10,7 +10,7 @@ from PIL import Image
 
 from jaxres import files
 from jaxres.errors import JaxresError, brief
-from jaxres.formats.readers import caffe
+from jaxres.formats.caffe import reader as caffe
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
 

@@ -6,7 +6,7 @@ import re
 from jaxres import files
 from jaxres.errors import JaxresError, brief
 from jaxres.formats import detect
-from jaxres.formats.readers import shards
+from jaxres.formats.common import shards
 
 _ID = re.compile(r"(?:hf[_-]hub:|hf:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 _FILE_ENDINGS = (

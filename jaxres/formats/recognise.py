@@ -5,13 +5,12 @@ import importlib
 import re
 
 from jaxres.errors import JaxresError, brief, some, suggestion
-from jaxres.formats import assemble
+from jaxres.formats.common import assemble, naming
+from jaxres.formats.common.network import Network
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects import dialects as all_dialects
 from jaxres.formats.dialects import timm
 from jaxres.formats.dialects.dialect import Dialect
-from jaxres.formats.graphs import naming
-from jaxres.formats.network import Network
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.settings import Hints
 from jaxres.surgery.tensors import is_training_state
 
@@ -82,7 +81,7 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
 
 
 def _translate(file: TensorFile, hints: Hints, label: str) -> Network:
-    translator = importlib.import_module(f"jaxres.formats.graphs.{file.format}")
+    translator = importlib.import_module(f"jaxres.formats.{file.format}.translator")
     try:
         return naming.with_our_paths(translator.translate(file, hints))
     except JaxresError as error:

@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboardX.proto import event_pb2, summary_pb2
 
 from jaxres import files
-from jaxres.formats.readers.tf_table import checksum
+from jaxres.formats.tensorflow.table import checksum
 from jaxres.pictures import visible
 from jaxres.surgery import trees
 from jaxres.training import devices

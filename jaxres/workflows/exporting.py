@@ -1,10 +1,10 @@
 """Writing a model for other tools."""
 
-import importlib
 from typing import Any
 
 from jaxres import files
 from jaxres.errors import JaxresError
+from jaxres.formats import exporters
 from jaxres.model import Model
 from jaxres.settings import Hints
 from jaxres.workflows import models
@@ -49,4 +49,4 @@ def export(
     model.require_graph(f"export to {kind}")
     files.refuse_existing(path, overwrite)
     with files.replacing(path) as whole:
-        importlib.import_module(f"jaxres.formats.exporters.{kind}").write(model, whole)
+        exporters.WRITERS[f".{kind}"](model, whole)

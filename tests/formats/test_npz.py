@@ -3,10 +3,10 @@
 import io
 import zipfile
 
-import fuzzing
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import fuzzing
 from support import changed, command, gap
 
 import jaxres

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from jaxres.entry import Entry
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
 
 _UNIT, _BLOCK = "block{stage}/unit{block}", "stage{stage}/block{block}"

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
 
 _AKAMASTER = Preprocessing((32, 32), crop=1.0)  # It normalises by ImageNet's statistics.

@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
-from jaxres.formats import assemble
+from jaxres.formats.common import assemble
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects import tf_conventions as tf
 from jaxres.formats.dialects.dialect import Conventions, Dialect
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 

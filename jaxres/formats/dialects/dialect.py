@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jaxres.entry import Entry
-from jaxres.formats import assemble
-from jaxres.formats.tensor_file import TensorFile
+from jaxres.formats.common import assemble
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 

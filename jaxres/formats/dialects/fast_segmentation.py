@@ -9,7 +9,7 @@ from jaxres.architectures.resnet import ResNet, Style
 from jaxres.architectures.segmentation import ICNet, PSPNet
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats import assemble
+from jaxres.formats.common import assemble
 from jaxres.formats.dialects import slim
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.graph import weights

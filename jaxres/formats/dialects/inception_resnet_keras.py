@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxres.architectures.inception_resnet import STAGES, STEM, Conv, Steps
 from jaxres.entry import Entry
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.formats.dialects.inception_resnet import INPUT, LAST, SLIM, Tensors, build, unit_path
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.surgery.tensors import is_training_state
 
 Translation = tuple[dict[str, tuple[str, Entry]], dict[str, Any]]

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery.tensors import is_training_state
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxres.entry import Entry
-from jaxres.formats import assemble
+from jaxres.formats.common import assemble
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect, Variant
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.graph.graph import Graph, Node
 from jaxres.preprocessing import Preprocessing
 

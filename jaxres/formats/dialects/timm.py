@@ -8,8 +8,8 @@ from typing import Any
 from jaxres import settings
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect, Variant
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.layers.elementwise import ACTIVATIONS
 from jaxres.preprocessing import Preprocessing
 

@@ -6,8 +6,8 @@ from typing import Any
 from jaxres import settings
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
+from jaxres.formats.common.tensor_file import TensorFile
 from jaxres.formats.dialects.dialect import Conventions, Dialect
-from jaxres.formats.tensor_file import TensorFile
 from jaxres.preprocessing import Preprocessing
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")

@@ -1,0 +1,1 @@
+"""Caffe's weights, definitions and mean images."""

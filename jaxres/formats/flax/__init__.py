@@ -1,0 +1,1 @@
+"""What Flax programs save: msgpack files and Orbax checkpoints."""

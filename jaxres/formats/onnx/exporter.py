@@ -1,0 +1,71 @@
+"""Writing a model as one ONNX file."""
+
+import json
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from jaxres import files
+from jaxres.errors import JaxresError
+from jaxres.formats import metadata
+from jaxres.formats.onnx import export_rules
+from jaxres.formats.onnx.reader import digest
+from jaxres.graph.graph import IMAGE
+from jaxres.layers.base import Shape
+from jaxres.model import Model
+from jaxres.surgery import trees
+from jaxres.version import __version__
+
+OPSET = 17
+_IR_VERSION = 8  # The one that came with that opset. Runtimes refuse any that is newer than they are.
+_FROM_FLAX = {4: (3, 2, 0, 1), 2: (1, 0)}
+
+
+def write(model: Model, path: files.Path) -> None:
+    """Writes the main output in inference mode, for normalised NCHW batches of any length at the model's size.
+
+    Each variable is an initializer under its key. The metadata holds `classes`, `preprocessing` and the
+    graph, each as JSON.
+    """
+    graph = model.require_graph("export to onnx")
+    output = next(iter(graph.outputs))
+    graph = graph.slice({output: output})
+    shapes, variables = graph.shapes(model.preprocessing.size), trees.flatten(model.variables)
+    proto = onnx.ModelProto(
+        ir_version=_IR_VERSION,
+        opset_import=[helper.make_opsetid("", OPSET)],
+        producer_name="jaxres",
+        producer_version=__version__,
+        doc_string="Takes NCHW images, resized and normalised as the metadata's `preprocessing` says.",
+    )
+    proto.graph.name = "network"
+    proto.graph.input.append(_declared(IMAGE, shapes[IMAGE]))
+    proto.graph.output.append(_declared(output, shapes[graph.outputs[output]]))
+
+    results, size = {IMAGE: IMAGE}, 0
+    for node in graph.nodes:
+        given = [shapes[name] for name in node.inputs]
+        keys = {
+            leaf: f"{weight.collection}/{node.name}/{leaf}"
+            for leaf, weight in node.layer.weights(*given).items()
+        }
+        for leaf, key in keys.items():
+            array = trees.to_numpy(variables[key]).astype(np.float32, copy=False)
+            size += array.nbytes
+            if size > 0.99 * onnx.checker.MAXIMUM_PROTOBUF:
+                raise JaxresError("An ONNX file holds at most 2 GB. Export this model to .safetensors.")
+            array = array.transpose(_FROM_FLAX[array.ndim]) if leaf == "kernel" else array
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(array, key))
+        site = export_rules.Site(proto.graph, node.name, [results[name] for name in node.inputs], given, keys)
+        results[node.name] = export_rules.RULES[type(node.layer)](node.layer, site)
+    proto.graph.node.append(helper.make_node("Identity", [results[graph.outputs[output]]], [output], output))
+
+    helper.set_model_props(proto, metadata.describe(model) | {"jaxres_graph": json.dumps(graph.to_json())})
+    proto.metadata_props.add(key="jaxres_digest", value=digest(proto))
+    with files.writing(path):
+        path.write_bytes(proto.SerializeToString())
+
+
+def _declared(name: str, shape: Shape) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", shape[-1], *shape[:-1]])

@@ -1,0 +1,167 @@
+"""ONNX's convolutions, dense layers, norms, pools and resizing."""
+
+import itertools
+import math
+
+import numpy as np
+
+from jaxres import layers
+from jaxres.entry import Entry
+from jaxres.formats.common.composer import decimal, require
+from jaxres.formats.onnx.call import Call, Feature, Rule
+from jaxres.graph.graph import IMAGE
+from jaxres.layers import window
+
+
+def _padding(call: Call, x: Feature, kernel: list[int]) -> window.Padding:
+    rule = call.get("auto_pad") or "NOTSET"
+    if rule == "SAME_UPPER":
+        return "same"
+    if rule == "SAME_LOWER":
+        stride, dilation = call.get("strides", 1), call.get("dilations", 1)
+        (bottom, top), (right, left) = window.resolve(
+            x.shape[2:], (kernel[0], kernel[1]), stride, "same", dilation
+        )
+    else:
+        require(rule in ("NOTSET", "VALID"), f"the padding is {rule}")
+        top, left, bottom, right = call.get("pads", [0] * 4) if rule == "NOTSET" else [0] * 4
+    return (top, bottom), (left, right)
+
+
+def _conv(call: Call) -> Feature:
+    x, weight, bias = call.planes(call.x), call.floats(1), call.floats(2)
+    require(weight.ndim == 4, "the convolution is not 2-D")
+    kernel = list(weight.shape[2:])
+    require(call.get("kernel_shape", kernel) == kernel, "kernel_shape is not that of the weights")
+    # PyTorch's exporter computes zeros for a layer that has no bias.
+    real = bias is not None and (call.stored[2] or bias.any())
+    stride, dilation = call.get("strides", [1, 1]), call.get("dilations", [1, 1])
+    settings = (stride, _padding(call, x, kernel), dilation, call.get("group", 1))
+    node = call.net.conv(call.name, x.node, Entry.of(weight), Entry.of(bias) if real else None, *settings)
+    return call.view(node, x)
+
+
+def _product(call: Call) -> Feature:
+    x, kernel, bias = call.x, call.floats(1), call.floats(2)
+    on_channels = call.channel_axis(x, -1) and not call.get("transA") and kernel.ndim == 2
+    require(on_channels, "it is no dense layer on the channels")
+    kernel, alpha = kernel.T if call.get("transB") else kernel, call.get("alpha", 1)
+    node = call.net.dense(call.name, x.node, Entry.of(kernel if alpha == 1 else alpha * kernel), None)
+    if bias is not None:
+        require(bias.size == 1 or bias.size == bias.shape[-1], "the bias differs between examples")
+        node = call.net.affine(call.name, node, None, call.get("beta", 1) * bias)
+    return call.view(node, x.but(axes=x.axes[:-1].replace("c", "1") + "c"))
+
+
+def _epsilon(call: Call) -> float:
+    epsilon = decimal(call.get("epsilon", 1e-5))
+    require(epsilon >= 0, "epsilon is negative")
+    return epsilon
+
+
+def _batch_norm(call: Call) -> Feature:
+    require(call.channel_axis(call.x, 1) and call.get("spatial", 1), "it does not normalise the channels")
+    tensors = {leaf: Entry.of(call.floats(i)) for i, leaf in enumerate(("scale", "bias", "mean", "var"), 1)}
+    # Some exporters write PyTorch's momentum, which is the complement, and some write 1.
+    momentum = decimal(call.get("momentum", 0.9))
+    layer = layers.BatchNorm(_epsilon(call), momentum if 0.5 <= momentum < 1 else 0.9)
+    return call.x.but(node=call.net.add(call.name, layer, [call.x.node], tensors))
+
+
+def _group_norm(call: Call) -> Feature:
+    x, channels = call.x, call.net.shapes[call.x.node][-1]
+    groups = call.get("num_groups") if call.kind == "GroupNormalization" else x.shape[1]
+    whole = x.axes[:2] == "nc" and groups > 0 and x.shape[1] % groups == 0
+    require(whole, "it does not normalise groups of channels")
+    tensors = {}
+    for index, leaf in enumerate(("scale", "bias"), 1):
+        values = call.floats(index)  # For each group in opset 18, and for each channel from 21.
+        require(values.shape in ((groups,), x.shape[1:2]), f"the {leaf} has the shape {values.shape}")
+        tensors[leaf] = Entry.of(values.repeat(channels // values.size))
+    return x.but(node=call.net.add(call.name, layers.GroupNorm(groups, _epsilon(call)), [x.node], tensors))
+
+
+def _pool(call: Call) -> Feature:
+    x, kernel = call.planes(call.x), call.get("kernel_shape")
+    require(set(call.get("dilations", [1])) == {1}, "the window is dilated")
+    ceil = bool(call.get("ceil_mode")) and call.get("auto_pad") in (None, "", "NOTSET")
+    geometry = (kernel, call.get("strides", [1, 1]), _padding(call, x, kernel), ceil)
+    maximum, counted = call.kind == "MaxPool", bool(call.get("count_include_pad"))
+    return call.view(call.net.pool(call.name, x.node, maximum, *geometry, counted), x)
+
+
+def _global_pool(call: Call) -> Feature:
+    x = call.x
+    require(x.axes[0] == "n" and call.channel_axis(x, 1), "its input is not NCHW")
+    return call.view(call.net.global_pool(call.name, x.node, call.kind == "GlobalMaxPool"), x)
+
+
+def _reduce(call: Call) -> Feature:
+    """A global pool, which may take the rows and the columns in two steps."""
+    x = call.inputs[0]
+    x = x if getattr(x, "pending", "") == call.kind else call.x
+    axes = {range(len(x.axes))[axis] for axis in call.setting("axes", 1, [])}
+    whole = call.channel_axis(x, x.axes.index("c"))
+    require(whole and axes and all(x.axes[axis] in "hws1" for axis in axes), "it is no pool over the pixels")
+    kept = [axis for axis in range(len(x.axes)) if call.get("keepdims", 1) or axis not in axes]
+    letters = "".join("1" if axis in axes else x.axes[axis] for axis in kept)
+    x = Feature(x.node, letters, tuple(1 if axis in axes else x.shape[axis] for axis in kept))
+    if not x.is_vector:
+        return x.but(pending=call.kind)
+    return x.but(node=call.net.global_pool(call.name, x.node, call.kind == "ReduceMax"))
+
+
+def _resize(call: Call) -> Feature:
+    x, placing = call.x, call.get("coordinate_transformation_mode", "half_pixel")
+    require(call.get("mode") == "linear" and not call.get("antialias"), "it is not plain bilinear")
+    require(call.opset > 10, "pixels are placed as before opset 11")
+    require(
+        placing in ("half_pixel", "pytorch_half_pixel", "align_corners"), f"pixels are placed as {placing}"
+    )
+    require(call.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio")
+    require(len(x.axes) == 4 and not x.is_vector, "its input is no map")
+    axes = [x.axes[axis] for axis in call.get("axes", range(4))]
+    old = dict(zip(x.axes, x.shape, strict=True))
+    sizes = call.setting("sizes", 3)
+    stated = sizes or [old[axis] * scale for axis, scale in zip(axes, call.setting("scales", 2), strict=True)]
+    # A fraction that is cut off would still count in the pixels' places.
+    require(all(side == int(side) for side in stated), "the factor does not give a whole size")
+    new = old | dict(zip(axes, map(int, stated), strict=True))
+    require((new["n"], new["c"]) == (old["n"], old["c"]), "it resizes the batch or the channels")
+    size, corners = (new["h"], new["w"]), placing == "align_corners"
+    require(placing != "pytorch_half_pixel" or min(size) > 1, "it keeps one pixel")
+
+    shapes = call.net.shapes
+    like = next(
+        (node for node in itertools.chain([IMAGE], reversed(shapes)) if shapes[node][:-1] == size), None
+    )
+    factor = max((new[axis] - corners) / max(old[axis] - corners, 1) for axis in "hw")
+    by_factor = layers.Resize(math.ceil(factor * 2**20) / 2**20, corners)  # The layer rounds sizes down.
+    fits = by_factor.out_shape(shapes[x.node])[:2] == size
+    if fits and not (like and (sizes or corners)):
+        return call.add(by_factor, x)
+    require(like, f"no map before it has the size {size}, and no one factor gives it")
+    return call.view(call.net.add(call.name, layers.Resize(1.0, corners), [x.node, str(like)]), x)
+
+
+def _dropout(call: Call) -> Feature:
+    (rate,) = np.clip(call.setting("ratio", 1, [0.5]), 0, 1)
+    return call.x.but(node=call.add(layers.Dropout(decimal(rate)), call.x).node) if 0 < rate < 1 else call.x
+
+
+RULES: dict[str, Rule] = {
+    "Conv": _conv,
+    "Gemm": _product,
+    "MatMul": _product,
+    "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _group_norm,
+    "AveragePool": _pool,
+    "MaxPool": _pool,
+    "GlobalAveragePool": _global_pool,
+    "GlobalMaxPool": _global_pool,
+    "ReduceMean": _reduce,
+    "ReduceMax": _reduce,
+    "Resize": _resize,
+    "Dropout": _dropout,
+}

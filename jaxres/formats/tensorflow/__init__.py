@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoints, V1 and V2."""

@@ -1,0 +1,94 @@
+"""What `torch.save` writes. Nothing in the file is executed."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxres import files
+from jaxres.entry import Entry
+from jaxres.errors import JaxresError
+from jaxres.formats.common import shards, streams
+from jaxres.formats.common.probe import Probe
+from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.torch import containers, tensors
+from jaxres.formats.torch.pickles import Inert
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_SUFFIX = ".bin"
+_TIMM_INPUT = ("mean", "std", "input_size", "crop_pct", "interpolation")
+
+
+def recognises(probe: Probe) -> bool:
+    """Any of the three layouts, or the index of several such files."""
+    return _layout(probe) is not None or shards.is_index(probe, _SUFFIX)
+
+
+def entry_points(path: files.Path) -> list[files.Path]:
+    """The index of a sharded checkpoint, for its folder or any shard."""
+    return shards.indexes(path, _SUFFIX)
+
+
+def companions(path: files.Path) -> list[files.Path]:
+    """The shards of an index."""
+    return shards.listed(path, _SUFFIX)
+
+
+def read(path: files.Path) -> TensorFile:
+    """Lists the tensors; those in nested containers get dotted names."""
+    return shards.read(path, _SUFFIX, _read_file)
+
+
+def _layout(probe: Probe) -> Callable[[files.Path], containers.Contents] | None:
+    start = probe.start
+    if any(map(containers.is_pickle, probe.members)):
+        return containers.read_zip
+    if _MAGIC.to_bytes(10, "little") in start[:24] or start.startswith(b"L%dL" % _MAGIC):
+        return containers.read_legacy
+    if start[257:262] == b"ustar" and any(start.startswith(b"sys_info\0", at) for at in (0, 1024)):
+        return containers.read_tar
+    return None
+
+
+def _read_file(path: files.Path) -> TensorFile:
+    layout = _layout(Probe.of(path))
+    with streams.parsing(path, "PyTorch"):
+        if layout is None:
+            raise ValueError("it lacks PyTorch's signature")
+        contents = layout(path)
+        found = tensors.find(contents.root, contents.pickle_size, contents.data_size)
+    if not found:
+        raise JaxresError(
+            f"{path} is a PyTorch file without any tensor. Give the file that holds the weights."
+        )
+
+    def guarded(entry: Entry) -> Entry:
+        return dataclasses.replace(entry, read=streams.parsing(path, "PyTorch")(entry.read))
+
+    entries = {name: guarded(entry) for name, entry in found.items()}
+    return TensorFile("pytorch", entries, outputs_first=True, config=_timm_config(contents.root))
+
+
+def _timm_config(root: Any) -> dict[str, Any]:
+    """timm's training script saves its arguments, which name variants that shapes cannot show."""
+    if not (isinstance(root, dict) and root.get("version") == 2 and isinstance(root.get("args"), Inert)):
+        return {}
+    given = root["args"].state
+    if not isinstance(given, dict) or not isinstance(given.get("model"), str):
+        return {}
+    arguments = given["model_kwargs"] if isinstance(given.get("model_kwargs"), dict) else {}
+    stated = {key: given[key] for key in _TIMM_INPUT if given.get(key)}
+    if given.get("img_size"):
+        stated.setdefault("input_size", [3, given["img_size"], given["img_size"]])
+    return {
+        "architecture": given["model"].rpartition("/")[2],
+        "pretrained_cfg": stated,
+        "model_args": {
+            key: value if _is_plain(value) else "..."
+            for key, value in {"global_pool": given.get("gp"), **arguments}.items()
+        },
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, str | int | float | None) for item in items)
