@@ -118,12 +118,8 @@ def _parse(name: str, as_typed: str) -> tuple[dict[str, Any], int]:
     """Reads timm's names for ImageNet networks, `resnetN` for CIFAR's, and `wrnDEPTH_WIDTH`."""
     if (match := re.fullmatch(r"resnet(v2_)?(\d+)", name)) and int(match[2]) in _CIFAR_DEPTHS:
         sizes = {"depths": (int(match[2]) // 6,) * 3, "widths": (16, 32, 64)}
-        return {
-            **sizes,
-            **_CIFAR_STEM,
-            "preact": bool(match[1]),
-            "shortcut": "conv" if match[1] else "pad",
-        }, 32
+        style = {"preact": bool(match[1]), "shortcut": "conv" if match[1] else "pad"}
+        return {**sizes, **_CIFAR_STEM, **style}, 32
     if (match := re.fullmatch(r"wrn_?(\d\d)_(\d\d?)", name)) and int(match[1]) % 6 == 4:
         widths = tuple(width * int(match[2]) for width in (16, 32, 64))
         return {"depths": (int(match[1]) // 6,) * 3, "widths": widths, **_CIFAR_STEM, "preact": True}, 32

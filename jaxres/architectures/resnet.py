@@ -51,9 +51,8 @@ class Style:
 
     def activate(self, x: Any, suffix: object, train: bool) -> Any:
         """Applies a normalisation and the activation."""
-        return layers.Activation(self.activation, name=f"act{suffix}")(
-            self.normalize(x, f"norm{suffix}", train)
-        )
+        activation = layers.Activation(self.activation, name=f"act{suffix}")
+        return activation(self.normalize(x, f"norm{suffix}", train))
 
 
 class SqueezeExcite(nn.Module):
@@ -93,17 +92,15 @@ class _Block(nn.Module):
         y = style.activate(x, 1, train) if style.preact else x
         if self.project:
             source = x if style.shortcut.endswith("pad") else y
-            x = Shortcut(self.widths[-1], self.stride, self.dilation, self.dilate, style, name="shortcut")(
-                source, train
-            )
+            skip = Shortcut(self.widths[-1], self.stride, self.dilation, self.dilate, style, name="shortcut")
+            x = skip(source, train)
         elif stride > 1:
             x = layers.Subsample(stride, name="subsample")(x)
 
         for i, (width, kernel) in enumerate(zip(self.widths, self.kernels, strict=True), start=1):
             groups = style.groups if (i, len(self.kernels)) == (2, 3) else 1
-            y = style.conv(
-                y, f"conv{i}", width, kernel, stride if i == strided else 1, dilation=dilation, groups=groups
-            )
+            step = stride if i == strided else 1
+            y = style.conv(y, f"conv{i}", width, kernel, step, dilation=dilation, groups=groups)
             if i == strided and self.dilate:
                 dilation *= self.stride
             if i < len(self.kernels):
@@ -230,9 +227,8 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Any, train: bool = False) -> Any:
-        x = Stem(self.stem, self.stem_kernel, self.stem_stride, self.stem_pool, self.style, name="stem")(
-            x, train
-        )
+        stem = Stem(self.stem, self.stem_kernel, self.stem_stride, self.stem_pool, self.style, name="stem")
+        x = stem(x, train)
         strides = [self.first_stride] + [2] * (len(self.stages) - 1)
         if self.style.stride == "end":
             strides = [*strides[1:], 1]

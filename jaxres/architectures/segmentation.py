@@ -173,10 +173,8 @@ def _shrinking(graph: Graph) -> tuple[Graph, str]:
 
     nodes = halve(IMAGE)
     for node in graph.nodes:
-        nodes += [
-            dataclasses.replace(node, inputs=tuple(halved.get(n, n) for n in node.inputs)),
-            *halve(node.name),
-        ]
+        nodes.append(dataclasses.replace(node, inputs=tuple(halved.get(n, n) for n in node.inputs)))
+        nodes += halve(node.name)
     return dataclasses.replace(graph, nodes=tuple(nodes)), middle
 
 

@@ -16,15 +16,13 @@ from typing import Any
 
 from jaxres import console, files
 from jaxres.errors import JaxresError, some
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import FORMATS, Probe, TensorFile, what_it_is
 
 # In the order in which they are tried. Formats without a signature come last.
 _READERS = (
     "safetensors.reader", "torch.reader", "npz", "keras.reader", "tensorflow.reader", "flax.orbax",
     "flax.msgpack", "onnx.reader", "caffe.reader",
 )  # fmt: skip
-_FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, Flax msgpack, Orbax"
 WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 """The names that the hub's libraries give to weights, best first."""
 _HAVE_CONFIGS = ("safetensors", "pytorch", "onnx")
@@ -68,12 +66,8 @@ def _reader(probe: Probe) -> ModuleType | None:
 
 
 def _entry_points(path: files.Path) -> list[files.Path]:
-    return [
-        found
-        for reader in _readers()
-        if hasattr(reader, "entry_points")
-        for found in reader.entry_points(path)
-    ]
+    readers = [reader for reader in _readers() if hasattr(reader, "entry_points")]
+    return [found for reader in readers for found in reader.entry_points(path)]
 
 
 def _choose(path: files.Path) -> files.Path:
@@ -85,11 +79,8 @@ def _choose(path: files.Path) -> files.Path:
     found = _entry_points(path)
     # Other files of an entry point's own format are its shards, or older checkpoints of the same run.
     taken = {None, *(_reader(Probe.of(point)) for point in found)}
-    others = [
-        child
-        for child in files.children(path)
-        if not child.is_dir() and _reader(Probe.of(child)) not in taken
-    ]
+    plain = [child for child in files.children(path) if not child.is_dir()]
+    others = [child for child in plain if _reader(Probe.of(child)) not in taken]
     if len(found) == 1 and others:  # Often only arrays that a training script left there.
         console.say(
             f"Taking {found[0]}. To take {some([other.name for other in others])} instead, name that file."
@@ -98,19 +89,8 @@ def _choose(path: files.Path) -> files.Path:
     if len(found) > 1:
         raise JaxresError(f"{path} holds several checkpoints: {some([p.name for p in found])}. Name one.")
     if not found:
-        raise JaxresError(f"{path} holds no checkpoint that jaxres reads ({_FORMATS}). Check the path.")
+        raise JaxresError(f"{path} holds no checkpoint that jaxres reads ({FORMATS}). Check the path.")
     return found[0]
-
-
-def what_it_is(probe: Probe) -> str:
-    """Completes a sentence about a file that is not the checkpoint it should be."""
-    if probe.stand_in:
-        return probe.stand_in
-    if probe.start.startswith(b"PK\x03\x04") and not probe.members:
-        return "is an incomplete zip file, probably half a download. Download it again."
-    if probe.members or probe.start.startswith(b"\x1f\x8b") or probe.start[257:262] == b"ustar":
-        return "is an archive. Unpack it, and name the checkpoint inside."
-    return f"is incomplete, or in no format that jaxres reads ({_FORMATS}). Check the path, or download it again."
 
 
 def _local(path: files.Path, reader: ModuleType) -> files.Path:

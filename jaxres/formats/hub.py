@@ -9,24 +9,8 @@ from jaxres.formats import detect
 from jaxres.formats.common import shards
 
 _ID = re.compile(r"(?:hf[_-]hub:|hf:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
-_FILE_ENDINGS = (
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".hdf5",
-    ".pkl",
-    ".pb",
-    ".th",
-    ".bin",
-    ".ckpt",
-    ".h5",
-    ".keras",
-    ".onnx",
-    ".npz",
-    ".caffemodel",
-    ".msgpack",
-    ".pth.tar",
-    shards.INDEX,
+_FILE_ENDING = re.compile(
+    r"\.(safetensors|pt|pth|pth\.tar|th|bin|pkl|ckpt|pb|h5|hdf5|keras|onnx|npz|caffemodel|msgpack|index\.json)$"
 )
 _WEIGHT_NAMES = (*detect.WEIGHT_NAMES, "pytorch_model.bin" + shards.INDEX)
 _IMAGENET_NAMES = "microsoft/resnet-50"
@@ -35,7 +19,7 @@ _TIMEOUT_SECONDS = 15
 
 def is_id(text: str) -> bool:
     """Whether text has the form `owner/name` or `owner/name@revision`, and does not name a file."""
-    return bool(_ID.fullmatch(text)) and not text.lower().endswith(_FILE_ENDINGS)
+    return bool(_ID.fullmatch(text)) and not _FILE_ENDING.search(text.lower())
 
 
 def download(text: str) -> files.Path:

@@ -11,8 +11,7 @@ from jaxres import files
 from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError
 from jaxres.formats.common import streams
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 
 
 def recognises(probe: Probe) -> bool:

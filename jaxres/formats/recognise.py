@@ -7,7 +7,7 @@ import re
 from jaxres.errors import JaxresError, brief, some, suggestion
 from jaxres.formats.common import assemble, naming
 from jaxres.formats.common.network import Network
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import dialects as all_dialects
 from jaxres.formats.dialects import timm
 from jaxres.formats.dialects.dialect import Dialect
@@ -35,9 +35,8 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     found = [(dialect, prefix) for dialect in dialects for prefix in dialect.prefixes(file.entries)]
     prefixes = sorted({prefix for _, prefix in found})
     if hints.prefix is not None and found:
-        found = [
-            (dialect, prefix) for dialect, prefix in found if prefix.strip("./") == hints.prefix.strip("./")
-        ]
+        wanted = hints.prefix.strip("./")
+        found = [(dialect, prefix) for dialect, prefix in found if prefix.strip("./") == wanted]
         if not found:
             choices = some([repr(prefix) for prefix in prefixes])
             raise JaxresError(
@@ -70,13 +69,8 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
         raise UnrecognisedError(str(error)) from error
     if len(prefixes) > 1 and hints.prefix is None:
         others = some([repr(other) for other in prefixes if other != prefix])
-        assumed = {
-            **network.conventions.assumed,
-            "prefix": f"the network under {prefix!r} is meant, not {others}",
-        }
-        return dataclasses.replace(
-            network, conventions=dataclasses.replace(network.conventions, assumed=assumed)
-        )
+        note = f"the network under {prefix!r} is meant, not {others}"
+        return dataclasses.replace(network, conventions=network.conventions.assuming(prefix=note))
     return network
 
 

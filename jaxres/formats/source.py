@@ -16,7 +16,7 @@ from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some, suggestion
 from jaxres.formats import detect, hub, recognise
 from jaxres.formats import hints as apply_hints
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.graph import weights
 from jaxres.graph.graph import IMAGE, Graph
 from jaxres.model import Model

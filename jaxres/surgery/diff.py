@@ -52,9 +52,8 @@ class Diff:
             parts[path.split("/")[0]][path] = change["relative"]
         for part, changes in list(parts.items())[:30]:
             most, median = max(changes, key=changes.__getitem__), np.median(list(changes.values()))
-            rows.append(
-                ("moved", len(changes), f"{part}: median {median:.2%}, most {changes[most]:.2%} at {most}")
-            )
+            detail = f"{part}: median {median:.2%}, most {changes[most]:.2%} at {most}"
+            rows.append(("moved", len(changes), detail))
         differing = len(everything) - len(self.unchanged) - len(self.renamed)
         caption = f"{differing} tensors differ." if differing else "The tensors are identical."
         return " ".join([caption, *self.other]), rows
@@ -110,10 +109,8 @@ def _arrays(bundle: Bundle) -> dict[str, np.ndarray]:
         key: path if uses[path] == 1 else key for key, path in short.items() if not is_training_state(key)
     }
     values = bundle.read(list(names))
-    arrays = {
-        names[key]: trees.to_numpy(values[key])
-        for key in sorted(names, key=lambda k: paths.natural_order(names[k]))
-    }
+    ordered = sorted(names, key=lambda key: paths.natural_order(names[key]))
+    arrays = {names[key]: trees.to_numpy(values[key]) for key in ordered}
     return {path: array for path, array in arrays.items() if array.dtype.kind not in "OSU"}
 
 

@@ -17,9 +17,8 @@ def fold_batch_norm(model: Model) -> Model:
     A batch norm stays if anything else reads its input, as in a pre-activation block.
     """
     graph, flat = graph_of(model, "fold batch norm"), trees.flatten(model.variables)
-    reads = collections.Counter(
-        [*(name for node in graph.nodes for name in node.inputs), *graph.outputs.values()]
-    )
+    reads = collections.Counter(name for node in graph.nodes for name in node.inputs)
+    reads.update(graph.outputs.values())
     folded, changed, nodes = [], {}, {}
 
     def value(key: str, default: float = 0.0) -> np.ndarray:

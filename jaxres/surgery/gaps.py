@@ -33,9 +33,8 @@ def refuse_gaps(report: RestoreReport, target: Shapes, unused: Shapes, strict: b
     everything = [*target, *unused]
     problems = ["Nothing was restored." if nothing else "The restore is incomplete."]
     if missing:
-        problems.append(
-            f"The source lacks {some(paths.summarize(missing, everything))} ({len(missing)} tensors)."
-        )
+        lacking = some(paths.summarize(missing, everything))
+        problems.append(f"The source lacks {lacking} ({len(missing)} tensors).")
     if clashes:
         shown = [
             f"{path} ({row.detail})" for row, path in report.paths().items() if row.status == "shape clash"
@@ -78,9 +77,8 @@ def _guess_renames(missing: Shapes, unused: Shapes, everything: list[str]) -> di
     for (old_prefix, new_prefix), matched in sorted(pairs.items(), key=lambda item: -len(item[1]))[:200]:
         names = {name for pair in matched for name in pair}
         # A rule must account for most of what it moves or of what it fills, or it is a coincidence.
-        convincing = 2 * len(matched) > min(
-            sizes[old_prefix] or len(unused), sizes[new_prefix] or len(missing)
-        )
+        smaller = min(sizes[old_prefix] or len(unused), sizes[new_prefix] or len(missing))
+        convincing = 2 * len(matched) > smaller
         if convincing and not names & used and len(rules) < 8:
             rules |= {old_prefix: new_prefix} if old_prefix else {"**": f"{new_prefix}/**"}
             used |= names

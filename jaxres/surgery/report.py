@@ -67,9 +67,8 @@ class RestoreReport:
         counts, rows = self.counts, []
         for status in filter(counts.get, STATUSES):
             detail = next(row.detail for row in self.rows if row.status == status)
-            rows.append(
-                (status, counts[status], some(self.summary(status), 6) + (f"  ({detail})" if detail else ""))
-            )
+            listed = some(self.summary(status), 6)
+            rows.append((status, counts[status], f"{listed}  ({detail})" if detail else listed))
         taken, total = len(self.taken()), sum(bool(row.target) for row in self.rows)
         return " ".join([f"Restored {taken} of {total} tensors.", *self.notes]), rows
 

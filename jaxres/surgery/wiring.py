@@ -12,15 +12,12 @@ _SETTINGS = ("stride", "dilation", "epsilon", "standardize", "kind")
 
 def biases_to_fold(graph: Graph) -> dict[str, str]:
     """For each convolution without a bias that only a batch norm reads: its bias's key to that norm's mean's."""
-    readers: dict[str, list[Node]] = {}
-    for node in graph.nodes:
-        for name in node.inputs:
-            readers.setdefault(name, []).append(node)
+    unbiased = (node for node in graph.nodes if isinstance(node.layer, layers.Conv) and not node.layer.bias)
+    readers = {node.name: graph.readers(node.name) for node in unbiased}
     return {
-        f"params/{node.name}/bias": f"batch_stats/{readers[node.name][0].name}/mean"
-        for node in graph.nodes
-        if isinstance(node.layer, layers.Conv) and not node.layer.bias
-        if [type(reader.layer) for reader in readers.get(node.name, ())] == [layers.BatchNorm]
+        f"params/{name}/bias": f"batch_stats/{found[0].name}/mean"
+        for name, found in readers.items()
+        if [type(reader.layer) for reader in found] == [layers.BatchNorm]
     }
 
 
@@ -41,10 +38,8 @@ def _behaviour(node: Node, size: tuple[int, ...]) -> dict[str, Any]:
     settings = node.layer.settings()
     found = {name: settings[name] for name in _SETTINGS if name in settings}
     found |= {name: window.pair(found[name]) for name in ("stride", "dilation") if name in found}
-    if "epsilon" in found:
-        found["epsilon"] = (
-            f"{found['epsilon']:.1e}"  # Files store it in float32, and Keras adds a thousandth.
-        )
+    if "epsilon" in found:  # Files store it in float32, and Keras adds a thousandth.
+        found["epsilon"] = f"{found['epsilon']:.1e}"
     if "padding" in settings:
         geometry = (settings["kernel"], settings["stride"], settings["padding"], settings.get("dilation", 1))
         found["padding"] = window.resolve(size, *geometry, settings.get("ceil", False))

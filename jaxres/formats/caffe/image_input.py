@@ -13,11 +13,10 @@ from jaxres.formats.caffe import wiring
 from jaxres.formats.caffe.parser import Layer, Net
 from jaxres.formats.common.composer import decimal, require
 from jaxres.formats.dialects.dialect import Conventions
+from jaxres.formats.dialects.tf_conventions import CAFFE_INPUT
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Channels, Hints
 
-# The channel means of the mean image that He et al. trained with.
-_CUSTOM = Preprocessing(mean=(103.0626, 115.9029, 123.1516), std=(1.0, 1.0, 1.0), channels="bgr")
 _BGR = "the channels are in BGR order, as Caffe reads images"
 _GROUPS = ("transform_param", "data_param", "image_data_param")  # Old files transform in the last two.
 
@@ -35,7 +34,7 @@ def conventions(
 
     A network is `self_normalising` if it starts with a batch norm, which takes the place of a mean.
     """
-    custom = _CUSTOM.replace(size=size, crop=0.875 if min(size) > 64 else 1.0).for_bands(bands)
+    custom = CAFFE_INPUT.replace(size=size, crop=0.875 if min(size) > 64 else 1.0).for_bands(bands)
     order = {"channels": _BGR} if bands == 3 else {}
     layer = next((layer for net in nets for layer in _sources(net) if _transform(layer) is not None), None)
     if layer is None:

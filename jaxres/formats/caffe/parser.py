@@ -8,9 +8,8 @@ from typing import Any
 
 from jaxres import files
 from jaxres.errors import JaxresError, brief
-from jaxres.formats import detect
 from jaxres.formats.caffe import schema
-from jaxres.formats.common.probe import Probe
+from jaxres.formats.common.reading import Probe, what_it_is
 
 _LONGEST_TEXT = 4 << 20
 _MOST_LAYERS = 20_000
@@ -58,11 +57,9 @@ def parse_binary(path: files.Path, message: str) -> Any:
     from google.protobuf.message import DecodeError
 
     try:
-        return schema.classes()[message].FromString(path.read_bytes())
+        return schema.classes()[message].FromString(files.read_bytes(path))
     except DecodeError as error:
         raise JaxresError(f"{path} is an incomplete or damaged Caffe file. Download it again.") from error
-    except OSError as error:
-        raise JaxresError(f"Cannot read {path}: {error.strerror or brief(error)}. Check the path.") from error
 
 
 def read_caffemodel(path: files.Path) -> Net:
@@ -83,7 +80,7 @@ def read_prototxt(path: files.Path) -> Net:
     if path.is_dir() or probe.size > _LONGEST_TEXT:
         raise JaxresError(f"{path} is no prototxt: that is a text file of at most 4 MB. Check the path.")
     if probe.start.lstrip().startswith((b"<", b"version https://git-lfs")):
-        raise JaxresError(f"{path} {detect.what_it_is(probe)}")
+        raise JaxresError(f"{path} {what_it_is(probe)}")
     net = schema.classes()["Net"]()
     text = path.read_bytes().decode("utf-8-sig", "replace")  # Comments come in any encoding.
     try:

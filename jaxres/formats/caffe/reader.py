@@ -10,11 +10,9 @@ import numpy as np
 from jaxres import files
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
-from jaxres.formats import detect
 from jaxres.formats.caffe import parser, schema
 from jaxres.formats.common import protos
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile, what_it_is
 
 # Blobs have only a place in their layer. A batch norm's are not yet divided by the third.
 _BLOB_NAMES = {
@@ -66,7 +64,7 @@ def read(path: files.Path) -> TensorFile:
     prototxt = None if _is_caffemodel(start) else path
     weights = Probe.of(_weights_of(path) if prototxt else path)
     if not _is_caffemodel(weights.start):
-        raise JaxresError(f"{weights.path} {detect.what_it_is(weights)}")
+        raise JaxresError(f"{weights.path} {what_it_is(weights)}")
     net = parser.read_caffemodel(weights.path)
     entries: dict[str, Entry] = {}
     blobs: dict[str, list[str]] = {}

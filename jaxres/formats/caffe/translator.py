@@ -17,7 +17,7 @@ from jaxres.formats.caffe import image_input, wiring
 from jaxres.formats.caffe.parser import Layer
 from jaxres.formats.common.composer import Composer, decimal, require, translating
 from jaxres.formats.common.network import Network
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.graph.graph import IMAGE, Graph
 from jaxres.settings import Hints
 from jaxres.surgery.tensors import squeezed
@@ -113,16 +113,15 @@ def _refuse_other_inputs(steps: dict[int, wiring.Step], body: dict[int, Layer]) 
         for top, name in zip(steps[index].inputs, layer.message.bottom, strict=True)
         if top[0] not in body
     }
-    if not read:
-        raise JaxresError("its layers are not connected, so give its definition with --prototxt")
-    if len(read) > 1:
-        raise JaxresError(f"it has several inputs ({some(list(read.values()))}), where a model has one image")
+    require(read, "its layers are not connected, so give its definition with --prototxt")
+    require(
+        len(read) == 1, f"it has several inputs ({some(list(read.values()))}), where a model has one image"
+    )
 
 
 def _refuse_unknown(body: list[Layer]) -> None:
     for layer in body:
-        if layer.kind not in _LAYERS:
-            raise JaxresError(f"it has the layer {layer.name} of unknown type {layer.type}")
+        require(layer.kind in _LAYERS, f"it has the layer {layer.name} of unknown type {layer.type}")
         if layer.strangers:
             raise JaxresError(
                 f"its layer {layer.name} sets {some(layer.strangers, 3)}, which Caffe itself lacks and which "
@@ -183,15 +182,13 @@ def _batch_norm(call: _Call) -> str:
     mean, var, count = (blob.read() for blob in call.weights(shape, shape, (1,)))
     share = 1 / count[0] if count[0] else 0
     layer = layers.BatchNorm(decimal(call.layer.settings("batch_norm_param").eps), scale=False, bias=False)
-    return call.net.add(
-        call.name, layer, [call.x], {"mean": Entry.of(mean * share), "var": Entry.of(var * share)}
-    )
+    tensors = {"mean": Entry.of(mean * share), "var": Entry.of(var * share)}
+    return call.net.add(call.name, layer, [call.x], tensors)
 
 
 def _per_channel(call: _Call, settings: Any, count: int) -> list[np.ndarray]:
-    require(
-        settings.num_axes == 0 or settings.axis == settings.num_axes == 1, "it is not one for each channel"
-    )
+    fits = settings.num_axes == 0 or settings.axis == settings.num_axes == 1
+    require(fits, "it is not one for each channel")
     shape = call.net.shapes[call.x][-1:] if settings.num_axes else (1,)
     return [blob.read() for blob in call.weights(*[shape] * count)]
 
@@ -206,9 +203,8 @@ def _scale(call: _Call) -> str:
 
 
 def _bias(call: _Call) -> str:
-    return call.net.affine(
-        call.name, call.x, None, _per_channel(call, call.layer.settings("bias_param"), 1)[0]
-    )
+    (shift,) = _per_channel(call, call.layer.settings("bias_param"), 1)
+    return call.net.affine(call.name, call.x, None, shift)
 
 
 def _axpy(call: _Call) -> str:
@@ -237,9 +233,8 @@ def _eltwise(call: _Call) -> str:
     if settings.operation == 0:
         return call.net.add(call.name, layers.Multiply(), call.inputs)
     terms = zip(call.inputs, settings.coeff or [1] * len(call.inputs), strict=True)
-    return call.net.add(
-        call.name, layers.Add(), [call.net.scale(f"{call.name}_scale", *term) for term in terms]
-    )
+    scaled = [call.net.scale(f"{call.name}_scale", *term) for term in terms]
+    return call.net.add(call.name, layers.Add(), scaled)
 
 
 def _concat(call: _Call) -> str:

@@ -25,17 +25,27 @@ def assemble(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[
         tensors: by key, in Flax's axis order.
         options: the fields of `ResNet` and `Style` that shapes cannot show.
     """
-    stem = tensors.get("params/stem/conv/kernel")
-    if stem is None or len(stem.shape) != 4:
-        raise JaxresError("it lacks the stem's convolution")
+    bands = input_bands(tensors)
     if hollow := [key for key, entry in tensors.items() if not (entry.shape and all(entry.shape))]:
         raise JaxresError(f"{hollow[0]} has the impossible shape {tensors[hollow[0]].shape}")
     head = tensors.get("params/head/kernel")
-    module, _ = catalog.build(
-        "resnet18", head.shape[-1] if head else 0, **(_structure(tensors) | dict(options))
-    )
-    graph = fit(trace(module, stem.shape[2]), tensors)
+    fields = _structure(tensors) | dict(options)
+    module, _ = catalog.build("resnet18", head.shape[-1] if head else 0, **fields)
+    graph = fit(trace(module, bands), tensors)
     return graph, check(graph, tensors, (224, 224))
+
+
+def key_of(path: str, leaf: str) -> str:
+    """The key of a layer's tensor."""
+    return f"{'batch_stats' if leaf in ('mean', 'var') else 'params'}/{path}/{leaf}"
+
+
+def input_bands(tensors: Tensors) -> int:
+    """The channels that the stem's convolution takes."""
+    stem = tensors.get("params/stem/conv/kernel")
+    if stem is None or len(stem.shape) != 4:
+        raise JaxresError("it lacks the stem's convolution")
+    return stem.shape[2]
 
 
 def fit(graph: Graph, tensors: Tensors) -> Graph:
@@ -74,10 +84,8 @@ def stage_widths(tensors: Tensors) -> tuple[tuple[tuple[int, ...], ...], ...]:
     """The width of each convolution of each block of each stage."""
 
     def blocks(stage: int) -> tuple[tuple[int, ...], ...]:
-        found = (
-            _widths(tensors, *(f"stage{stage}/block{i}/conv{n}" for n in (1, 2, 3)))
-            for i in itertools.count()
-        )
+        folders = (f"stage{stage}/block{i}" for i in itertools.count())
+        found = (_widths(tensors, f"{at}/conv1", f"{at}/conv2", f"{at}/conv3") for at in folders)
         return tuple(itertools.takewhile(lambda block: len(block) > 1, found))
 
     return tuple(itertools.takewhile(bool, map(blocks, itertools.count(1))))
@@ -120,7 +128,6 @@ def _fit_node(node: Node, shape: Shape, tensors: Tensors) -> Node:
     if kernel and isinstance(node.layer, layers.Conv) and len(kernel.shape) == 4 and all(kernel.shape):
         height, width, inputs, features = kernel.shape
         size = height if height == width else (height, width)
-        return node.changed(
-            features=features, kernel=size, groups=max(shape[-1] // inputs, 1), bias=has("bias")
-        )
+        groups = max(shape[-1] // inputs, 1)
+        return node.changed(features=features, kernel=size, groups=groups, bias=has("bias"))
     return node

@@ -1,7 +1,9 @@
 """Putting the operations of another framework's graph into the plainest of our layers."""
 
 import contextlib
+import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -10,15 +12,19 @@ from jaxres import layers
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.formats.common import assemble
-from jaxres.formats.common.builder import Builder
-from jaxres.graph.graph import Graph
+from jaxres.graph import weights
+from jaxres.graph.graph import IMAGE, Graph, Node, frozen
 from jaxres.layers import window
-from jaxres.layers.base import Layer
+from jaxres.layers.base import Layer, Shape
 
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What using a setting of the wrong type or value raises."""
+_MOST_LAYERS = 20_000
 _LONGEST_SIDE = 16384
 _MOST_BANDS = 1024
 _MOST_CHANNELS = 65536
 _WIDEST_DIAGONAL = 2048
+_AFTER_A_HEAD = layers.GlobalPool | layers.AvgPool | layers.Flatten | layers.Scale
 
 
 @contextlib.contextmanager
@@ -29,7 +35,7 @@ def translating(name: object, kind: object) -> Iterator[None]:
             yield
     except JaxresError as error:
         raise JaxresError(f"in its layer {name} ({kind}), {error}") from error
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise JaxresError(f"its layer {name} ({kind}) is malformed ({brief(error)})") from error
 
 
@@ -45,30 +51,43 @@ def decimal(value: float) -> float:
     return float(str(np.float32(value)))
 
 
-class Composer(Builder):
-    """A builder whose methods take a node and return one, which is the same where there is nothing to do.
+class Composer:
+    """Collects nodes and their tensors, starting from the node `IMAGE`.
 
+    Its methods take a node and return one, which is the same where there is nothing to do.
     A map that was pooled to one pixel is a vector here, and a 1x1 convolution of it is a dense layer.
 
     Attributes:
+        nodes: by name, in order.
+        shapes: each node's shape at the file's own input size.
+        tensors: by key, in Flax's axis order.
         shared: the nodes that several layers read. Nothing is merged into those.
     """
 
     def __init__(self, size: tuple[int, int], channels: int) -> None:
         plausible = min(*size, channels) > 0 and max(size) <= _LONGEST_SIDE and channels <= _MOST_BANDS
         require(plausible, f"its input of {size[0]}x{size[1]} with {channels} channels is no image")
-        super().__init__(size, channels)
+        self.size, self.nodes, self.tensors = size, dict[str, Node](), dict[str, Entry]()
+        self.shapes: dict[str, Shape] = {IMAGE: (*size, channels)}
         self.shared: set[str] = set()
         self._covered: dict[str, str] = {}
+        self._counts: dict[str, itertools.count[int]] = {}
 
     def add(
         self, name: str, layer: Layer, inputs: Sequence[str], tensors: Mapping[str, Entry] | None = None
     ) -> str:
-        node = super().add(name, layer, inputs, tensors)
-        *size, channels = shape = self.shapes[node]
+        """Adds a layer with its tensors by leaf name. Returns its node's name: `name`, made plain and unique."""
+        require(len(self.nodes) < _MOST_LAYERS, f"it has over {_MOST_LAYERS:,} layers")
+        name = base = re.sub(r"[^\w.-]+", "_", name).strip("_")[-200:] or "layer"
+        while name in self.shapes:
+            name = f"{base}_{next(self._counts.setdefault(base, itertools.count(1)))}"
+        layer = type(layer)(**{key: frozen(value) for key, value in layer.settings().items()}, parent=None)
+        *size, channels = shape = layer.out_shape(*(self.shapes[source] for source in inputs))
         small = max(size, default=0) <= 2 * _LONGEST_SIDE and (not size or channels <= _MOST_CHANNELS)
         require(min(shape) > 0 and small, f"the output has the shape {shape}")
-        return node
+        self.nodes[name], self.shapes[name] = Node(name, layer, tuple(inputs)), shape
+        self.tensors |= {assemble.key_of(name, leaf): entry for leaf, entry in (tensors or {}).items()}
+        return name
 
     def layer(self, node: str) -> Layer | None:
         """A node's layer; None for the image."""
@@ -199,9 +218,20 @@ class Composer(Builder):
         return x
 
     def result(self, output: str, size: tuple[int, int] | None) -> tuple[Graph, dict[str, Entry]]:
-        """Like `finish`, and checks that the network also takes the `size` that the user asks for."""
+        """The graph that computes a node, and its tensors, checked at its own size and at the user's `size`.
+
+        The node gives `logits` if it is a vector that comes from a dense layer or a convolution with nothing
+        but pools and reshapes after it. Otherwise the graph is a backbone.
+        """
         require(output in self.nodes, "it has no layers")
-        graph, tensors = self.finish(output)
+        last = output
+        while isinstance(self.layer(last), _AFTER_A_HEAD):
+            last = self.nodes[last].inputs[0]
+        head = len(self.shapes[output]) == 1 and isinstance(self.layer(last), layers.Dense | layers.Conv)
+        graph = Graph({IMAGE: (None, None, self.shapes[IMAGE][-1])}, tuple(self.nodes.values()), {}, {})
+        graph = graph.slice({"logits" if head else "features": output})
+        declared = weights.declared(graph, self.size)
+        tensors = assemble.check(graph, {k: v for k, v in self.tensors.items() if k in declared}, self.size)
         if size and size != self.size:
             try:
                 assemble.check(graph, tensors, size)

@@ -57,12 +57,8 @@ def _blocks(graph: Graph) -> tuple[list[_Block], list[Node]] | None:
             return None
         shortcut, branch = sorted((_leading_to(name, inner) for name in last.inputs), key=_convolutions)
         parallel = any(isinstance(node.layer, layers.Concat | layers.Add) for node in branch)
-        if (
-            len(branch) + len(shortcut) > len(inner)
-            or parallel
-            or _convolutions(shortcut) > 1
-            or _convolutions(branch) < 2
-        ):
+        overlapping = len(branch) + len(shortcut) > len(inner)
+        if overlapping or parallel or _convolutions(shortcut) > 1 or _convolutions(branch) < 2:
             return None
         blocks.append(_Block(chain, branch, shortcut, last))
         chain = []
@@ -99,11 +95,8 @@ def _paths(graph: Graph, blocks: list[_Block], tail: list[Node]) -> Iterator[tup
     for block, path in zip(blocks, _places(graph, blocks), strict=True):
         before, branch = list(block.before), block.branch
         # Where the shortcut reads the pre-activation too, that stands before the fork.
-        if (
-            preact
-            and not isinstance(branch[0].layer, _NORMS)
-            and list(map(_word, before[-2:])) == ["norm", "act"]
-        ):
+        activated = list(map(_word, before[-2:])) == ["norm", "act"]
+        if preact and activated and not isinstance(branch[0].layer, _NORMS):
             before, branch = before[:-2], before[-2:] + branch
         if previous:
             yield from _output(before, previous)
@@ -139,11 +132,8 @@ def _stem(nodes: list[Node]) -> Iterable[tuple[Node, str]]:
     count = 0
     for node in nodes:
         word, layer = _word(node), node.layer
-        if (
-            not count
-            and isinstance(layer, layers.Conv)
-            and (layer.kernel, layer.groups) == (1, layer.features)
-        ):
+        per_channel = isinstance(layer, layers.Conv) and (layer.kernel, layer.groups) == (1, layer.features)
+        if per_channel and not count:
             word = "rescale"  # The file normalises each channel of the image itself.
         count += word == "conv"
         suffix = "" if count == 1 or word not in ("conv", "norm", "act") else count

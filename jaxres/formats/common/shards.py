@@ -6,8 +6,7 @@ from typing import Any
 
 from jaxres import files
 from jaxres.errors import JaxresError, some
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 
 INDEX = ".index.json"
 

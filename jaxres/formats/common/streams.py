@@ -25,7 +25,7 @@ def most_values(size: int) -> int:
 
 
 @contextlib.contextmanager
-def parsing(path: files.Path, kind: str) -> Iterator[None]:
+def parsing(path: files.Path | str, kind: str) -> Iterator[None]:
     """Reports whatever goes wrong inside the block as damage to a file of this kind."""
     try:
         yield

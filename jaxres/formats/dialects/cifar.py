@@ -1,16 +1,15 @@
 """The PyTorch ResNets for CIFAR: akamaster/pytorch_resnet_cifar10, kuangliu/pytorch-cifar and their forks."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect
 from jaxres.preprocessing import Preprocessing
 
 _AKAMASTER = Preprocessing((32, 32), crop=1.0)  # It normalises by ImageNet's statistics.
 _KUANGLIU = _AKAMASTER.replace(mean=(125.307, 122.961, 113.8575), std=(51.5865, 50.847, 51.255))
-_BLOCK = "stage{stage}/block{block}"
 
 
 class _Cifar(Dialect):
@@ -20,7 +19,7 @@ class _Cifar(Dialect):
         return [prefix for prefix in super().prefixes(names) if any(prefix + mark in names for mark in marks)]
 
 
-def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+def _conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     stem = tensors.get("params/stem/conv/kernel")
     if stem and stem.shape[:2] != (3, 3):
         raise JaxresError(
@@ -38,10 +37,10 @@ DIALECTS = (
         layers={
             "conv1": "stem/conv",
             "bn1": "stem/norm",
-            "layer{stage}.{block}.conv{conv}": _BLOCK + "/conv{conv}",
-            "layer{stage}.{block}.bn{conv}": _BLOCK + "/norm{conv}",
-            "layer{stage}.{block}.shortcut.0": _BLOCK + "/shortcut/conv",
-            "layer{stage}.{block}.shortcut.1": _BLOCK + "/shortcut/norm",
+            "layer{stage}.{block}.conv{conv}": BLOCK + "/conv{conv}",
+            "layer{stage}.{block}.bn{conv}": BLOCK + "/norm{conv}",
+            "layer{stage}.{block}.shortcut.0": BLOCK + "/shortcut/conv",
+            "layer{stage}.{block}.shortcut.1": BLOCK + "/shortcut/norm",
             "linear": "head",
         },
         conventions=_conventions,

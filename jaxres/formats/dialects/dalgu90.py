@@ -9,13 +9,13 @@ from typing import Any
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.formats.common import assemble
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import tf_conventions as tf
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 
-Tensors = Mapping[str, Entry]
 _LEAVES = {
     "/kernel": "kernel",
     "/weights": "kernel",
@@ -31,7 +31,7 @@ _BRANCHES = {"1": "shortcut/@", "2a": "@1", "2b": "@2", "2c": "@3"}
 
 
 def _units(unit: str) -> dict[str, str]:
-    return {unit + "/conv_{conv}": tf.BLOCK + "/conv{conv}", unit + "/bn_{conv}": tf.BLOCK + "/norm{conv}"}
+    return {unit + "/conv_{conv}": BLOCK + "/conv{conv}", unit + "/bn_{conv}": BLOCK + "/norm{conv}"}
 
 
 def _conventions(
@@ -51,7 +51,7 @@ def _conventions(
 def _wrn_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     found = _conventions(tf.CIFAR_INPUT, preact=True, **tf.SMALL_STEM)(file, tensors)
     note = "an image's channels are standardised together, although splitnet-wrn standardises each by itself"
-    return dataclasses.replace(found, assumed={**found.assumed, "standardize": note})
+    return found.assuming(standardize=note)
 
 
 def _build_wrn(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
@@ -68,7 +68,7 @@ RESNET_18 = Dialect(
     layers={
         **_STEM,
         **_units("conv{stage}_{block}"),
-        "conv{stage}_{block}/shortcut": tf.BLOCK + "/shortcut/conv",
+        "conv{stage}_{block}/shortcut": BLOCK + "/shortcut/conv",
         "logits/fc": "head",
     },
     leaves=_LEAVES,
@@ -76,18 +76,17 @@ RESNET_18 = Dialect(
     conventions=_conventions(Preprocessing(), **tf.LARGE_STEM),
 )
 
-IMAGENET_22K = Dialect(
+IMAGENET_22K = dataclasses.replace(
+    RESNET_18,
     name="splitnet-imagenet22k",
     anchor="conv2_1/conv_3/kernel",
     layers={
         **_STEM,
         **_units("conv{stage}_{block}"),
-        "conv{stage}_{block}/conv_shortcut": tf.BLOCK + "/shortcut/conv",
-        "conv{stage}_{block}/bn_shortcut": tf.BLOCK + "/shortcut/norm",
+        "conv{stage}_{block}/conv_shortcut": BLOCK + "/shortcut/conv",
+        "conv{stage}_{block}/bn_shortcut": BLOCK + "/shortcut/norm",
         "logits/fc": "head",
     },
-    leaves=_LEAVES,
-    first={"stage": 2, "block": 1},
     conventions=_conventions(tf.CAFFE_INPUT, **tf.LARGE_STEM),
 )
 
@@ -117,7 +116,7 @@ WRN = Dialect(
     layers={
         "init_conv": "stem/conv",
         **_units("unit_{stage}_{block}"),
-        "unit_{stage}_{block}/shortcut": tf.BLOCK + "/shortcut/conv",
+        "unit_{stage}_{block}/shortcut": BLOCK + "/shortcut/conv",
         "unit_last/bn": "norm",
         "logits/fc": "head",
     },

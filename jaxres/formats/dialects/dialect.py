@@ -8,10 +8,17 @@ from typing import Any
 
 from jaxres.entry import Entry
 from jaxres.formats.common import assemble
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 
+Translation = tuple[dict[str, tuple[str, Entry]], dict[str, Any]]
+"""Our key and entry for each of a file's names that a dialect knows, and the options of its variants."""
+BLOCK = "stage{stage}/block{block}"
+NORM_LEAVES = {"/gamma": "scale", "/beta": "bias", "/moving_mean": "mean", "/moving_variance": "var"}
+KERAS_LEAVES = {"/kernel": "kernel", "/bias": "bias", **NORM_LEAVES}
+SLIM_LEAVES = {"/weights": "kernel", "/biases": "bias", **NORM_LEAVES}
 TORCH_LEAVES = {".weight": "weight", ".bias": "bias", ".running_mean": "mean", ".running_var": "var"}
 """The leaf `weight` is a kernel or a norm's scale, by its rank."""
 _OUR_FIRST = {"stage": 1, "block": 0, "conv": 1}
@@ -35,6 +42,10 @@ class Conventions:
     assumed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     depths: tuple[int, ...] | None = None
     multi_label: bool = False
+
+    def assuming(self, **notes: str) -> "Conventions":
+        """The conventions with further assumptions, each under the hint that overrides it."""
+        return dataclasses.replace(self, assumed={**self.assumed, **notes})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +75,12 @@ class Dialect:
     name: str
     anchor: str
     layers: Mapping[str, str]
-    conventions: Callable[[TensorFile, Mapping[str, Entry]], Conventions]
+    conventions: Callable[[TensorFile, Tensors], Conventions]
     leaves: Mapping[str, str] = dataclasses.field(default_factory=lambda: TORCH_LEAVES)
     first: Mapping[str, int] = dataclasses.field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
     body: str = ""
-    build: Callable[[Mapping[str, Entry], Mapping[str, Any]], tuple[Graph, dict[str, Entry]]] = (
-        assemble.assemble
-    )
+    build: Callable[[Tensors, Mapping[str, Any]], tuple[Graph, dict[str, Entry]]] = assemble.assemble
 
     def prefixes(self, names: Collection[str]) -> list[str]:
         """The prefix of each network of this dialect among the names."""
@@ -79,8 +88,8 @@ class Dialect:
         found = (name.removesuffix(self.anchor) for name in plain if name.endswith(self.anchor))
         return [prefix.removesuffix(self.body) for prefix in found if not prefix[-1:].isalnum()]
 
-    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
-        """Returns our key and entry for each name under the prefix that it knows, and the variants' options."""
+    def translate(self, file: TensorFile, prefix: str) -> Translation:
+        """Translates the names under the prefix."""
         split = {
             name: (name.removesuffix(":0")[len(prefix) : -len(ending)], leaf)
             for name in file.entries
@@ -97,18 +106,16 @@ class Dialect:
             if path := self._path(layer, table):
                 if leaf == "weight":
                     leaf = "kernel" if len(file.entries[name].shape) > 1 else "scale"
-                collection = "batch_stats" if leaf in ("mean", "var") else "params"
                 entry = file.kernel(name) if leaf == "kernel" else file.entries[name]
-                translated[name] = (f"{collection}/{path}/{leaf}", entry)
+                translated[name] = (assemble.key_of(path, leaf), entry)
         return translated, options
 
     def _path(self, layer: str, table: Mapping[str, str]) -> str | None:
         for pattern, path in table.items():
             if match := _regex(pattern).fullmatch(layer):
                 shift = {name: _OUR_FIRST[name] - first for name, first in self.first.items()}
-                return path.format(
-                    **{name: int(n) + shift.get(name, 0) for name, n in match.groupdict().items()}
-                )
+                numbers = {name: int(n) + shift.get(name, 0) for name, n in match.groupdict().items()}
+                return path.format(**numbers)
         return None
 
 

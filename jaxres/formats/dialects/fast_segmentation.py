@@ -10,6 +10,7 @@ from jaxres.architectures.segmentation import ICNet, PSPNet
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.common import assemble
+from jaxres.formats.common.assemble import Tensors
 from jaxres.formats.dialects import slim
 from jaxres.formats.dialects.dialect import Conventions, Dialect
 from jaxres.graph import weights
@@ -58,12 +59,12 @@ _ICNET = {
 }
 
 
-def _conventions(_: Any, tensors: Mapping[str, Entry]) -> Conventions:
+def _conventions(_: Any, tensors: Tensors) -> Conventions:
     assumed = {"mean": f"the input is {_INPUT}"}
     return Conventions({}, _INPUT, imagenet=False, assumed=assumed)
 
 
-def _build(tensors: Mapping[str, Entry], _: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
+def _build(tensors: Tensors, _: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
     """An auxiliary head that pruning forgot keeps its shape, so that the file opens and a rule can skip it."""
     if lacking := [path for path in ("stem/conv", "head") if f"params/{path}/kernel" not in tensors]:
         raise JaxresError(f"it lacks {lacking[0]}")

@@ -8,14 +8,14 @@ from typing import Any
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.common import assemble
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect, Translation
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 
 _NAME = re.compile(r"(?:(?:Bottleneck)?ResNetBlock_([0-9]{1,4})/)?(.+)", re.DOTALL)
 _FIRST_MEAN = "bn_init/mean"
-_BLOCK = "stage{stage}/block{block}"
 
 
 def _statistics(names: Collection[str], prefix: str) -> str:
@@ -34,7 +34,7 @@ class _FlaxExample(Dialect):
         """An optimiser's state repeats the parameters' names."""
         return [prefix for prefix in super().prefixes(names) if "opt_state/" not in prefix]
 
-    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+    def translate(self, file: TensorFile, prefix: str) -> Translation:
         """Blocks are numbered straight through; each projection after the first block starts a stage."""
         matches = {
             name: _NAME.fullmatch(name, len(start))
@@ -55,7 +55,7 @@ class _FlaxExample(Dialect):
         return {names[new]: found for new, found in translated.items()}, options
 
 
-def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+def _conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     preprocessing = Preprocessing(interpolation="bicubic")
     assumed = {
         "dialect": "the network is wired as in Flax's ImageNet example: SAME padding, ReLU and epsilon 1e-5",
@@ -64,7 +64,7 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
     return Conventions({"padding": "same", "stem_pool": "same"}, preprocessing, assumed=assumed)
 
 
-def _build(tensors: Mapping[str, Entry], options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
+def _build(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
     graph, fitted = assemble.assemble(tensors, options)
     if fitted["params/stem/conv/kernel"].shape[:2] != (7, 7):
         raise JaxresError("its stem is not 7x7, so its strides and pool are unknown")
@@ -78,10 +78,10 @@ DIALECTS = (
         layers={
             "conv_init": "stem/conv",
             "bn_init": "stem/norm",
-            "{stage}/{block}/Conv_{conv}": _BLOCK + "/conv{conv}",
-            "{stage}/{block}/BatchNorm_{conv}": _BLOCK + "/norm{conv}",
-            "{stage}/{block}/conv_proj": _BLOCK + "/shortcut/conv",
-            "{stage}/{block}/norm_proj": _BLOCK + "/shortcut/norm",
+            "{stage}/{block}/Conv_{conv}": BLOCK + "/conv{conv}",
+            "{stage}/{block}/BatchNorm_{conv}": BLOCK + "/norm{conv}",
+            "{stage}/{block}/conv_proj": BLOCK + "/shortcut/conv",
+            "{stage}/{block}/norm_proj": BLOCK + "/shortcut/norm",
             "Dense_0": "head",
         },
         leaves={f"/{leaf}": leaf for leaf in ("kernel", "scale", "bias", "mean", "var")},

@@ -9,29 +9,24 @@ from jaxres.architectures.inception_resnet import InceptionResNetV2
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.common import assemble
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects import tf_conventions, timm
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects import timm
+from jaxres.formats.dialects.dialect import SLIM_LEAVES, Conventions, Dialect, Translation
+from jaxres.formats.dialects.tf_conventions import INCEPTION_INPUT, with_background
 from jaxres.graph.graph import Graph
 from jaxres.graph.trace import trace
-from jaxres.preprocessing import Preprocessing
 
-Tensors = Mapping[str, Entry]
-INPUT = Preprocessing((299, 299), squash=True, mean=(127.5,) * 3, std=(127.5,) * 3)
 LAST = "stage3/last"
 """The block without scale and activation. `build` numbers it, so that no other can pass for it."""
 
 _STEM = "1a_3x3 2a_3x3 2b_3x3 3b_1x1 4a_3x3"
+_BLOCK35 = "1x1, 0a_1x1 0b_3x3, 0a_1x1 0b_3x3 0c_3x3"
 _BLOCK8 = "1x1, 0a_1x1 0b_1x3 0c_3x1"
 # Our path, slim's, timm's, and slim's convolutions in each branch.
 _BLOCKS = (
     ("stage1/entry", "Mixed_5b", "mixed_5b", "1x1, 0a_1x1 0b_5x5, 0a_1x1 0b_3x3 0c_3x3, 0b_1x1"),
-    (
-        "stage1/block{block}",
-        "Repeat/block35_{block}",
-        "repeat.{block}",
-        "1x1, 0a_1x1 0b_3x3, 0a_1x1 0b_3x3 0c_3x3",
-    ),
+    ("stage1/block{block}", "Repeat/block35_{block}", "repeat.{block}", _BLOCK35),
     ("stage2/entry", "Mixed_6a", "mixed_6a", "1a_3x3, 0a_1x1 0b_3x3 1a_3x3"),
     ("stage2/block{block}", "Repeat_1/block17_{block}", "repeat_1.{block}", "1x1, 0a_1x1 0b_1x7 0c_7x1"),
     ("stage3/entry", "Mixed_7a", "mixed_7a", "0a_1x1 1a_3x3, 0a_1x1 1a_3x3, 0a_1x1 0b_3x3 1a_3x3"),
@@ -54,11 +49,8 @@ def _units() -> Iterator[tuple[str, str, str]]:
             for i, tag in enumerate(tags):
                 # timm numbers a branch's layers if there are several, and a pool is one of them.
                 number = f".{i}" if len(tags) > 1 else ".1" if tag.startswith("0b") else ""
-                yield (
-                    unit_path(f"{ours}/branch{b}", i),
-                    f"{slim}/Branch_{b}/Conv2d_{tag}",
-                    f"{torch}.branch{b}{number}",
-                )
+                path = unit_path(f"{ours}/branch{b}", i)
+                yield path, f"{slim}/Branch_{b}/Conv2d_{tag}", f"{torch}.branch{b}{number}"
     yield "final/@", "Conv2d_7b_1x1", "conv2d_7b"
 
 
@@ -82,9 +74,7 @@ def _tables() -> tuple[dict[str, str], dict[str, str]]:
 
 def build(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
     """The network with the depths, widths and heads that the tensors have, and the tensors in its shapes."""
-    stem, head = tensors.get("params/stem/conv/kernel"), tensors.get("params/head/kernel")
-    if stem is None or len(stem.shape) != 4:
-        raise JaxresError("it lacks the stem's convolution")
+    bands, head = assemble.input_bands(tensors), tensors.get("params/head/kernel")
     first, second, third = (_numbered_blocks(tensors, stage) for stage in (1, 2, 3))
     tensors = {key.replace(LAST, f"stage3/block{third}"): entry for key, entry in tensors.items()}
     module = InceptionResNetV2(
@@ -94,8 +84,8 @@ def build(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str
         parent=None,
         **options,
     )
-    graph = assemble.fit(trace(module, stem.shape[2]), tensors)
-    return graph, assemble.check(graph, tensors, INPUT.size)
+    graph = assemble.fit(trace(module, bands), tensors)
+    return graph, assemble.check(graph, tensors, INCEPTION_INPUT.size)
 
 
 def _numbered_blocks(tensors: Tensors, stage: int) -> int:
@@ -108,11 +98,9 @@ def _slim_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
         # This kernel covers its whole map, so it tells the training size to within 48 px.
         side = max(*aux.shape[:2], 1)
         size = 224 if side == 3 else 59 + 48 * side
-    preprocessing = INPUT.replace(size=(size, size))
-    return tf_conventions.with_background(
-        Conventions({"aux_size": size}, preprocessing, assumed={"mean": f"the input is {preprocessing}"}),
-        tensors,
-    )
+    preprocessing = INCEPTION_INPUT.replace(size=(size, size))
+    assumed = {"mean": f"the input is {preprocessing}"}
+    return with_background(Conventions({"aux_size": size}, preprocessing, assumed=assumed), tensors)
 
 
 def _timm_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
@@ -122,14 +110,14 @@ def _timm_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
             f"jaxres cannot build timm's inception_resnet_v2 with act_layer={activation!r}. "
             "Write the module and fill it with jaxres.restore."
         )
-    default = INPUT.replace(crop=0.8975, squash=False, interpolation="bicubic")
+    default = INCEPTION_INPUT.replace(crop=0.8975, squash=False, interpolation="bicubic")
     preprocessing = default if "mean" in stated.assumed else stated.preprocessing
     conventions = dataclasses.replace(stated, options={"dropout": 0.0}, preprocessing=preprocessing)
-    return tf_conventions.with_background(conventions, tensors)
+    return with_background(conventions, tensors)
 
 
 class _Slim(Dialect):
-    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+    def translate(self, file: TensorFile, prefix: str) -> Translation:
         found, options = super().translate(file, prefix)
         widths = {key: entry.shape[-1:] for key, entry in found.values()}
         if widths.get("params/head/kernel", ()) == widths.get("params/aux/head/kernel"):
@@ -144,14 +132,7 @@ SLIM = _Slim(
     name="slim-inception-resnet",
     anchor="Mixed_5b/Branch_0/Conv2d_1x1/weights",
     layers=_SLIM_LAYERS,
-    leaves={
-        "/weights": "kernel",
-        "/biases": "bias",
-        "/gamma": "scale",
-        "/beta": "bias",
-        "/moving_mean": "mean",
-        "/moving_variance": "var",
-    },
+    leaves=SLIM_LEAVES,
     first={"block": 1},
     conventions=_slim_conventions,
     build=build,

@@ -3,22 +3,20 @@
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from jaxres.architectures.inception_resnet import STAGES, STEM, Conv, Steps
 from jaxres.entry import Entry
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects.dialect import Conventions, Dialect
-from jaxres.formats.dialects.inception_resnet import INPUT, LAST, SLIM, Tensors, build, unit_path
+from jaxres.formats.common import assemble
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects.dialect import Conventions, Dialect, Translation
+from jaxres.formats.dialects.inception_resnet import LAST, SLIM, build, unit_path
+from jaxres.formats.dialects.tf_conventions import INCEPTION_INPUT
 from jaxres.surgery.tensors import is_training_state
 
-Translation = tuple[dict[str, tuple[str, Entry]], dict[str, Any]]
-_CONV = {"kernel": "params/{}/kernel", "bias": "params/{}/bias"}
-_NORM = {
-    "beta": "params/{}/bias",
-    "moving_mean": "batch_stats/{}/mean",
-    "moving_variance": "batch_stats/{}/var",
-}
+# Our leaf for each of Keras's, in the order in which a `.weights.h5` numbers them. These norms have no scale.
+_CONV = {"kernel": "kernel", "bias": "bias"}
+_NORM = {"beta": "bias", "moving_mean": "mean", "moving_variance": "var"}
 
 
 def _units(depths: Sequence[int], by_depth: bool) -> Iterator[str]:
@@ -71,13 +69,13 @@ class _Named(Dialect):
     ) -> Translation:
         def keys(layers: dict[str, str], word: str, leaves: dict[str, str]) -> dict[str, tuple[str, Entry]]:
             return {
-                name: (key.format(unit.replace("@", word)), file.entries[name])
+                name: (assemble.key_of(unit.replace("@", word), ours), file.entries[name])
                 for layer, unit in layers.items()
-                for position, (leaf, key) in enumerate(leaves.items())
+                for position, (leaf, ours) in enumerate(leaves.items())
                 if (name := self._name(layer, leaf, position)) in file.entries
             }
 
-        body = keys(convs, "conv", _CONV) | keys(norms, "norm", _NORM | {"gamma": "params/{}/scale"})
+        body = keys(convs, "conv", _CONV) | keys(norms, "norm", _NORM | {"gamma": "scale"})
         whole = body | keys({prefix + head: "head"}, "", _CONV)
         # With further layers the head need not read the pooled features, so only the backbone is known.
         rest = (name for name in file.entries if name.startswith(prefix) and name not in whole)
@@ -112,7 +110,8 @@ def _conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     wiring = (
         "the layers are wired as in keras.applications.InceptionResNetV2, with an average pool at the end"
     )
-    return Conventions({"dropout": 0.0}, INPUT, assumed={"mean": f"the input is {INPUT}", "dialect": wiring})
+    assumed = {"mean": f"the input is {INCEPTION_INPUT}", "dialect": wiring}
+    return Conventions({"dropout": 0.0}, INCEPTION_INPUT, assumed=assumed)
 
 
 def _ported_layers() -> dict[str, str]:

@@ -3,27 +3,19 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects.dialect import BLOCK, KERAS_LEAVES, Conventions, Dialect, Translation
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery.tensors import is_training_state
 
 CAFFE_MODE = Preprocessing(mean=(103.939, 116.779, 123.68), std=(1.0,) * 3, channels="bgr")
 TF_MODE = Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3)
 """Two of the modes of Keras's `preprocess_input`. The third, "torch", is our default."""
-LEAVES = {
-    "/kernel": "kernel",
-    "/bias": "bias",
-    "/gamma": "scale",
-    "/beta": "bias",
-    "/moving_mean": "mean",
-    "/moving_variance": "var",
-}
 
 _IN_A_BLOCK = re.compile(r"conv\d_block\d+_|(res|bn|scale)\d[a-z]\d*_|scale_conv1")
 _FIRST_NUMBERED = "layers/conv2d/vars/0"
@@ -50,7 +42,7 @@ class _Application(Dialect):
                 found.append(prefix)
         return found
 
-    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+    def translate(self, file: TensorFile, prefix: str) -> Translation:
         if prefix + _FIRST_NUMBERED in file.entries:
             own = dict(_application_names(file.entries, prefix, preact=bool(self.unbiased)))
         else:
@@ -85,7 +77,7 @@ def _numbered(prefix: str, kind: str, number: int) -> str:
     return f"{prefix}layers/{kind}{f'_{number}' if number else ''}/vars/"
 
 
-def _application_names(entries: Mapping[str, Entry], prefix: str, preact: bool) -> Iterator[tuple[str, str]]:
+def _application_names(entries: Tensors, prefix: str, preact: bool) -> Iterator[tuple[str, str]]:
     """Pairs the application's names with numbered ones. Keras orders layers by their distance to the output."""
 
     def stored(kind: str) -> list[str]:
@@ -102,10 +94,8 @@ def _application_names(entries: Mapping[str, Entry], prefix: str, preact: bool) 
         convs += [f"conv{stage}_block{block}_{n}_conv" for n in numbers]
         norms += [f"conv{stage}_block{block}_{n}_bn" for n in (("preact", 1, 2) if preact else numbers)]
     norms += ["post_bn"] * preact
-    if shapes[0][:2] != (7, 7) or (len(convs), len(norms)) != (
-        len(shapes),
-        len(stored("batch_normalization")),
-    ):
+    complete = len(convs) == len(shapes) and len(norms) == len(stored("batch_normalization"))
+    if shapes[0][:2] != (7, 7) or not complete:
         raise JaxresError(
             "The file numbers its layers, and they are not those of a ResNet of keras.applications. Load the "
             "whole model as model.save writes it, or fill a network of your own with jaxres.restore."
@@ -130,32 +120,26 @@ def _conventions(file: TensorFile, preprocessing: Preprocessing, **options: Any)
     return Conventions(options, preprocessing, assumed=assumed)
 
 
-_BLOCK = "stage{stage}/block{block}"
 _CURRENT = {
     "conv1_conv": "stem/conv",
-    "conv{stage}_block{block}_0_conv": _BLOCK + "/shortcut/conv",
-    "conv{stage}_block{block}_{conv}_conv": _BLOCK + "/conv{conv}",
+    "conv{stage}_block{block}_0_conv": BLOCK + "/shortcut/conv",
+    "conv{stage}_block{block}_{conv}_conv": BLOCK + "/conv{conv}",
     "predictions": "head",
     "probs": "head",
 }
-_OLD_BRANCHES = {
-    "1": "shortcut/{}",
-    "2a": "{}1",
-    "2b": "{}2",
-    "2c": "{}3",
-}
+_OLD_BRANCHES = {"1": "shortcut/{}", "2a": "{}1", "2b": "{}2", "2c": "{}3"}
 
 # Keras pads the stem's pool with zeros, which after a ReLU is the same as our default.
 CURRENT = _Application(
     name="keras",
     anchor="conv2_block1_3_bn/gamma",
-    layers=_CURRENT
-    | {
+    layers={
+        **_CURRENT,
         "conv1_bn": "stem/norm",
-        "conv{stage}_block{block}_0_bn": _BLOCK + "/shortcut/norm",
-        "conv{stage}_block{block}_{conv}_bn": _BLOCK + "/norm{conv}",
+        "conv{stage}_block{block}_0_bn": BLOCK + "/shortcut/norm",
+        "conv{stage}_block{block}_{conv}_bn": BLOCK + "/norm{conv}",
     },
-    leaves=LEAVES,
+    leaves=KERAS_LEAVES,
     first={"stage": 2, "block": 1},
     conventions=lambda file, _: _conventions(file, CAFFE_MODE, stride="v1", epsilon=1.001e-5),
 )
@@ -163,14 +147,14 @@ CURRENT = _Application(
 V2 = _Application(
     name="keras-v2",
     anchor="conv2_block1_preact_bn/gamma",
-    layers=_CURRENT
-    | {
-        "conv{stage}_block{block}_preact_bn": _BLOCK + "/norm1",
-        "conv{stage}_block{block}_1_bn": _BLOCK + "/norm2",
-        "conv{stage}_block{block}_2_bn": _BLOCK + "/norm3",
+    layers={
+        **_CURRENT,
+        "conv{stage}_block{block}_preact_bn": BLOCK + "/norm1",
+        "conv{stage}_block{block}_1_bn": BLOCK + "/norm2",
+        "conv{stage}_block{block}_2_bn": BLOCK + "/norm3",
         "post_bn": "norm",
     },
-    leaves=LEAVES,
+    leaves=KERAS_LEAVES,
     first={"stage": 2, "block": 1},
     unbiased=r"/conv[12]/",
     conventions=lambda file, _: _conventions(
@@ -192,7 +176,7 @@ OLD = _Application(
         },
         "fc1000": "head",
     },
-    leaves=LEAVES,
+    leaves=KERAS_LEAVES,
     first={"stage": 2},
     numbered=False,
     conventions=lambda file, _: _conventions(file, CAFFE_MODE, stride="v1", epsilon=1e-3),

@@ -9,14 +9,14 @@ import dataclasses
 from typing import Any
 
 from jaxres.formats.dialects import tf_conventions as tf
-from jaxres.formats.dialects.dialect import Dialect
+from jaxres.formats.dialects.dialect import BLOCK, NORM_LEAVES, Dialect
 
 _UNIT = "scale{stage}/block{block}"
 _AS_RUN: dict[str, Any] = {"stride": "v1", "padding": "same", "epsilon": 1e-3}
 _SCOPES = {
     "scale1": "stem/@",
-    **{f"{_UNIT}/{letter}": f"{tf.BLOCK}/@{n}" for letter, n in zip("abcAB", "12312", strict=True)},
-    f"{_UNIT}/shortcut": f"{tf.BLOCK}/shortcut/@",
+    **{f"{_UNIT}/{letter}": f"{BLOCK}/@{n}" for letter, n in zip("abcAB", "12312", strict=True)},
+    f"{_UNIT}/shortcut": f"{BLOCK}/shortcut/@",
 }
 
 # A convolution shares its scope with its norm. Its ending leaves the slash on, which tells them apart.
@@ -28,7 +28,7 @@ AS_RUN = Dialect(
         **{scope: path.replace("@", "norm") for scope, path in _SCOPES.items()},
         "fc/": "head",
     },
-    leaves={"weights": "kernel", "biases": "bias", **tf.NORM_LEAVES},
+    leaves={"weights": "kernel", "biases": "bias", **NORM_LEAVES},
     first={"stage": 2, "block": 1},
     conventions=lambda _, tensors: tf.stated(
         tensors,

@@ -8,9 +8,10 @@ from typing import Any
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.common import assemble
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import tf_conventions as tf
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.dialects.dialect import KERAS_LEAVES, Conventions, Dialect, Translation
 from jaxres.graph.graph import Graph
 
 _WIRING = (
@@ -28,7 +29,7 @@ class _Official(Dialect):
             if f"{prefix}batch_normalization_4/beta" in plain and f"{prefix}conv2d_1/bias" not in plain
         ]
 
-    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+    def translate(self, file: TensorFile, prefix: str) -> Translation:
         """The table follows from the kernels' sizes. Keras numbers its layers alike, with other defaults."""
         entries = {name.removesuffix(":0"): entry for name, entry in file.entries.items()}
 
@@ -66,14 +67,14 @@ def _paths(sizes: list[tuple[int, ...]]) -> list[str]:
     return paths if stage > 1 and sizes[0] in ((3, 3), (7, 7)) else []
 
 
-def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+def _conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     stem = tensors.get("params/stem/conv/kernel")
     if stem and stem.shape[0] == 3:
         return tf.stated(tensors, tf.CIFAR_INPUT, _WIRING, **tf.SMALL_STEM)
     return tf.stated(tensors, tf.VGG_INPUT, _WIRING, **tf.LARGE_STEM)
 
 
-def _build(tensors: Mapping[str, Entry], options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
+def _build(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
     if not tensors:
         raise JaxresError("its numbered layers are some other network's")
     return assemble.assemble(tensors, options)
@@ -84,7 +85,7 @@ DIALECTS = (
         name="tf-official",
         anchor="conv2d/kernel",
         layers={},
-        leaves={"/kernel": "kernel", "/bias": "bias", **tf.NORM_LEAVES},
+        leaves=KERAS_LEAVES,
         conventions=_conventions,
         build=_build,
     ),

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxres import settings
-from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects.dialect import Conventions, Dialect, Variant
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect, Translation, Variant
 from jaxres.layers.elementwise import ACTIVATIONS
 from jaxres.preprocessing import Preprocessing
 
@@ -39,23 +39,17 @@ def refuse_unknown_architecture(config: Mapping[str, Any]) -> None:
     if "architecture" not in config:
         return
     name, arguments = str(config["architecture"]).split(".")[0], _arguments(config)
-    unknown = [
-        f"{key}={arguments[key]!r}"
-        for key in arguments.keys() - _SHOWN_BY_SHAPES - _ONLY_FOR_TRAINING - _READ_HERE
-    ]
+    unknown = arguments.keys() - _SHOWN_BY_SHAPES - _ONLY_FOR_TRAINING - _READ_HERE
     allowed = {
         "global_pool": ("avg", "fast", ""),
         "act_layer": ACTIVATIONS,
         "stem_type": ("", "deep", "tiered", "deep_tiered"),
     }
-    unknown += [
-        f"{k}={arguments[k]!r}"
-        for k, values in allowed.items()
-        if k in arguments and str(arguments[k]) not in values
-    ]
+    unknown |= {key for key in allowed if key in arguments and str(arguments[key]) not in allowed[key]}
+    listed = ", ".join(sorted(f"{key}={arguments[key]!r}" for key in unknown))
     if unknown or not _KNOWN.fullmatch(name):
         raise JaxresError(
-            f"jaxres cannot build timm's {name}{' with ' + ', '.join(sorted(unknown)) if unknown else ''}. "
+            f"jaxres cannot build timm's {name}{' with ' + listed if unknown else ''}. "
             "It builds ResNet (also -C, -D, -S, -T, -RS and v2), Wide ResNet, ResNeXt and their SE variants. "
             "Choose one of those, or write the module and fill it with jaxres.restore. If the name comes from a "
             "config.json that is not timm's, move that to another folder."
@@ -88,17 +82,13 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
     if "input_size" in stated:
         fields["size"] = stated["input_size"][1:]
     if "crop_pct" in stated:
-        fields |= {
-            "crop": stated["crop_pct"],
-            "keep_sized": False,
-            "squash": stated.get("crop_mode") == "squash",
-        }
+        squash = stated.get("crop_mode") == "squash"
+        fields |= {"crop": stated["crop_pct"], "keep_sized": False, "squash": squash}
     if stated.get("crop_mode") == "border":
         assumed["crop"] = "a centre crop stands in for the config's crop_mode 'border'"
     if "interpolation" in stated:
-        fields["interpolation"] = (
-            "bilinear" if stated["interpolation"] == "random" else stated["interpolation"]
-        )
+        method = stated["interpolation"]
+        fields["interpolation"] = "bilinear" if method == "random" else method
     if "mean" not in fields:
         assumed["mean"] = f"the input is {default}"
     elif len(fields["mean"]) != 3:
@@ -115,22 +105,21 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
     return Conventions(options, preprocessing, classes, assumed=assumed, depths=depths and tuple(depths))
 
 
-def _v1_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+def _v1_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     stem = tensors.get("params/stem/conv/kernel")
     if stem is None or stem.shape[:1] != (3,) or "params/stem/conv2/kernel" in tensors:
         return _conventions(file, Preprocessing())
     found = _conventions(file, Preprocessing((32, 32), crop=1.0))
     small = "a lone 3x3 stem marks a network for small images, with neither stride nor pool there"
-    return dataclasses.replace(found, assumed={**found.assumed, "dialect": small})
+    return found.assuming(dialect=small)
 
 
-def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+def _v2_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     name, deep = str(file.config.get("architecture", "")), "params/stem/conv3/kernel" in tensors
     grouped = not any(key.startswith("batch_stats/") for key in tensors)
     big_transfer = "_bit" in name if name else grouped and not deep
-    averaged = _arguments(file.config).get(
-        "avg_down", bool(re.search(r"\d[dt](_|\.|$)", name)) if name else deep
-    )
+    tweaked = bool(re.search(r"\d[dt](_|\.|$)", name)) if name else deep
+    averaged = _arguments(file.config).get("avg_down", tweaked)
     options: dict[str, Any] = {"preact": True, "shortcut": "pool_conv" if averaged else "conv"}
     if big_transfer or (grouped and not name):
         options["norm"] = "group"
@@ -139,20 +128,39 @@ def _v2_conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventio
     return _conventions(file, Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3), **options)
 
 
-_BLOCK = "stage{stage}/block{block}"
-
-
 class _Torchvision(Dialect):
-    def translate(self, file: TensorFile, prefix: str) -> tuple[dict[str, tuple[str, Entry]], dict[str, Any]]:
+    def translate(self, file: TensorFile, prefix: str) -> Translation:
         """A head in a Sequential, usually behind dropout, is still the head if it is the only layer with weights."""
-        inside = {
-            name.removeprefix(prefix).rpartition(".")[0]
-            for name in file.entries
-            if name.startswith(f"{prefix}fc.")
-        }
+        names = (name.removeprefix(prefix) for name in file.entries if name.startswith(f"{prefix}fc."))
+        inside = {name.rpartition(".")[0] for name in names}
         lone = dict.fromkeys(inside, "head") if len(inside) == 1 else {}
         return Dialect.translate(dataclasses.replace(self, layers={**self.layers, **lone}), file, prefix)
 
+
+DEEP_STEM = Variant(
+    when="conv1.6",
+    layers={
+        "conv1.0": "stem/conv",
+        "conv1.1": "stem/norm",
+        "conv1.3": "stem/conv2",
+        "conv1.4": "stem/norm2",
+        "conv1.6": "stem/conv3",
+        "bn1": "stem/norm3",
+    },
+)
+POOLED_SHORTCUT = Variant(
+    when="layer{stage}.{block}.downsample.2",
+    layers={
+        "layer{stage}.{block}.downsample.1": BLOCK + "/shortcut/conv",
+        "layer{stage}.{block}.downsample.2": BLOCK + "/shortcut/norm",
+    },
+    options={"shortcut": "pool_conv"},
+)
+CONV_POOL = Variant(
+    when="maxpool.0",
+    layers={"maxpool.0": "stem/conv_pool", "maxpool.1": "stem/norm_pool"},
+    options={"stem_pool": "conv"},
+)
 
 RESNET = _Torchvision(
     name="timm",
@@ -160,40 +168,15 @@ RESNET = _Torchvision(
     layers={
         "conv1": "stem/conv",
         "bn1": "stem/norm",
-        "layer{stage}.{block}.conv{conv}": _BLOCK + "/conv{conv}",
-        "layer{stage}.{block}.bn{conv}": _BLOCK + "/norm{conv}",
-        "layer{stage}.{block}.downsample.0": _BLOCK + "/shortcut/conv",
-        "layer{stage}.{block}.downsample.1": _BLOCK + "/shortcut/norm",
-        "layer{stage}.{block}.se.fc1": _BLOCK + "/se/reduce",
-        "layer{stage}.{block}.se.fc2": _BLOCK + "/se/expand",
+        "layer{stage}.{block}.conv{conv}": BLOCK + "/conv{conv}",
+        "layer{stage}.{block}.bn{conv}": BLOCK + "/norm{conv}",
+        "layer{stage}.{block}.downsample.0": BLOCK + "/shortcut/conv",
+        "layer{stage}.{block}.downsample.1": BLOCK + "/shortcut/norm",
+        "layer{stage}.{block}.se.fc1": BLOCK + "/se/reduce",
+        "layer{stage}.{block}.se.fc2": BLOCK + "/se/expand",
         "fc": "head",
     },
-    variants=(
-        Variant(
-            when="conv1.6",
-            layers={
-                "conv1.0": "stem/conv",
-                "conv1.1": "stem/norm",
-                "conv1.3": "stem/conv2",
-                "conv1.4": "stem/norm2",
-                "conv1.6": "stem/conv3",
-                "bn1": "stem/norm3",
-            },
-        ),
-        Variant(
-            when="layer{stage}.{block}.downsample.2",
-            layers={
-                "layer{stage}.{block}.downsample.1": _BLOCK + "/shortcut/conv",
-                "layer{stage}.{block}.downsample.2": _BLOCK + "/shortcut/norm",
-            },
-            options={"shortcut": "pool_conv"},
-        ),
-        Variant(
-            when="maxpool.0",
-            layers={"maxpool.0": "stem/conv_pool", "maxpool.1": "stem/norm_pool"},
-            options={"stem_pool": "conv"},
-        ),
-    ),
+    variants=(DEEP_STEM, POOLED_SHORTCUT, CONV_POOL),
     conventions=_v1_conventions,
 )
 
@@ -206,9 +189,9 @@ RESNET_V2 = Dialect(
         "stem.norm1": "stem/norm",
         "stem.conv{conv}": "stem/conv{conv}",
         "stem.norm{conv}": "stem/norm{conv}",
-        "stages.{stage}.blocks.{block}.conv{conv}": _BLOCK + "/conv{conv}",
-        "stages.{stage}.blocks.{block}.norm{conv}": _BLOCK + "/norm{conv}",
-        "stages.{stage}.blocks.{block}.downsample.conv": _BLOCK + "/shortcut/conv",
+        "stages.{stage}.blocks.{block}.conv{conv}": BLOCK + "/conv{conv}",
+        "stages.{stage}.blocks.{block}.norm{conv}": BLOCK + "/norm{conv}",
+        "stages.{stage}.blocks.{block}.downsample.conv": BLOCK + "/shortcut/conv",
         "norm": "norm",
         "head.fc": "head",
     },

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxres import settings
-from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats.common.tensor_file import TensorFile
-from jaxres.formats.dialects.dialect import Conventions, Dialect
+from jaxres.formats.common.assemble import Tensors
+from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect
 from jaxres.preprocessing import Preprocessing
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -15,7 +15,7 @@ _WARPED_FROM = 384
 """From this size on, the image processor resizes both sides and does not crop."""
 
 
-def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
+def _conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     config, assumed = file.config.get("backbone_config") or file.config, {}
     stem = tensors.get("params/stem/conv/kernel")
     # RegNet has the same names, with a 3x3 stem.
@@ -47,11 +47,9 @@ def _conventions(file: TensorFile, tensors: Mapping[str, Entry]) -> Conventions:
 
 def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Preprocessing:
     unit = 1 / stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
-    mean, std = (
-        (stated.get("image_mean", 0.5), stated.get("image_std", 0.5))
-        if stated.get("do_normalize", True)
-        else (0, 1)
-    )
+    mean, std = stated.get("image_mean", 0.5), stated.get("image_std", 0.5)
+    if not stated.get("do_normalize", True):
+        mean, std = 0, 1
     bands = len(mean) if isinstance(mean, list) else 3
     mean, std = ([unit * x for x in (v if isinstance(v, list) else [v] * bands)] for v in (mean, std))
     size = stated.get("size", 224)
@@ -71,14 +69,14 @@ def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Prepro
 
 
 def _layers(body: str) -> dict[str, str]:
-    block, ours = body + "encoder.stages.{stage}.layers.{block}", "stage{stage}/block{block}"
+    block = body + "encoder.stages.{stage}.layers.{block}"
     return {
         body + "embedder.embedder.convolution": "stem/conv",
         body + "embedder.embedder.normalization": "stem/norm",
-        block + ".layer.{conv}.convolution": ours + "/conv{conv}",
-        block + ".layer.{conv}.normalization": ours + "/norm{conv}",
-        block + ".shortcut.convolution": ours + "/shortcut/conv",
-        block + ".shortcut.normalization": ours + "/shortcut/norm",
+        block + ".layer.{conv}.convolution": BLOCK + "/conv{conv}",
+        block + ".layer.{conv}.normalization": BLOCK + "/norm{conv}",
+        block + ".shortcut.convolution": BLOCK + "/shortcut/conv",
+        block + ".shortcut.normalization": BLOCK + "/shortcut/norm",
     }
 
 

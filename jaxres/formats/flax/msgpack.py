@@ -14,8 +14,7 @@ from jaxres import files
 from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError
 from jaxres.formats.common import streams
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 
 _KIND = "Flax msgpack"
 _START = re.compile(rb"([\x81-\x8f]|\xde..|\xdf\0...)([\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
@@ -47,9 +46,8 @@ class _Parser:
     def __init__(self, path: files.Path, file: IO[bytes]) -> None:
         self.path, self.file, self.size = path, file, path.stat().length
         self.position, self.count = 0, 0
-        self.most = (
-            streams.most_values(self.size) // 5
-        )  # An array is two values here, and dozens in a pickle.
+        # An array is two values here, and dozens in a pickle.
+        self.most = streams.most_values(self.size) // 5
 
     def value(self, depth: int) -> Any:
         self.count += 1
@@ -62,9 +60,8 @@ class _Parser:
         if not head:
             raise EOFError("it ends early")
         if head[0] in _MAPS:
-            pairs = (
-                (self.value(depth + 1), self.value(depth + 1)) for _ in range(self._next("read_map_header"))
-            )
+            count = self._next("read_map_header")
+            pairs = ((self.value(depth + 1), self.value(depth + 1)) for _ in range(count))
             return {key if isinstance(key, str) else str(int(key)): value for key, value in pairs}
         if head[0] in _LISTS:
             return {str(i): self.value(depth + 1) for i in range(self._next("read_array_header"))}

@@ -3,8 +3,7 @@
 import re
 
 from jaxres import console, files
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 
 _STEP = re.compile(r"(?:.*_)?([0-9]+)")
 _UNFINISHED = ".orbax-checkpoint-tmp"

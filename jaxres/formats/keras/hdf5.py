@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError, brief
+from jaxres.formats.common import streams
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MOST_EXPANSION = 32
@@ -35,12 +36,8 @@ def contents(path: str, label: str) -> Contents:
     """Lists a local file, which then stays open for its entries. `label` names it in errors."""
     import h5py
 
-    try:
+    with streams.parsing(label, "HDF5"):
         return _walk(h5py.File(path, "r"), os.path.getsize(path), label)
-    except JaxresError:
-        raise
-    except Exception as error:  # h5py maps libhdf5's errors to many classes.
-        raise _damaged(label, brief(error)) from error
 
 
 def _walk(file: Any, size: int, label: str) -> Contents:

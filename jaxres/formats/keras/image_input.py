@@ -42,16 +42,14 @@ def has_channels_first(layers: list[Config]) -> bool:
 
 def shape(model: Config, layers: list[Config], first: bool) -> tuple[tuple[int, int] | None, int]:
     """The input's height and width, unless they are free, and its channels."""
-    configs = [
-        c for c in (layers[0]["config"], model["config"], model.get("build_config")) if isinstance(c, dict)
-    ]
+    places = (layers[0]["config"], model["config"], model.get("build_config"))
+    configs = [place for place in places if isinstance(place, dict)]
     found = wiring.plain(next((c[name] for c in configs for name in _SHAPES if c.get(name)), None))
     require(found, "it does not state the shape of its input")
     require(len(found) == 4 and found[1 if first else 3], f"its input of shape {found} is no batch of images")
     height, width, bands = (*found[2:], found[1]) if first else found[1:]
-    return (operator.index(height), operator.index(width)) if height and width else None, operator.index(
-        bands
-    )
+    size = (operator.index(height), operator.index(width)) if height and width else None
+    return size, operator.index(bands)
 
 
 def prepare(call: Call) -> Pixels | None:
@@ -70,13 +68,10 @@ def prepare(call: Call) -> Pixels | None:
         method = call.config["interpolation"]
         require(method in typing.get_args(Interpolation), f"jaxres has no {method} interpolation")
         require(not call.config.get("pad_to_aspect_ratio"), "the image is padded")
-        size, squash = (
-            (call.pair("height")[0], call.pair("width")[0]),
-            not call.config.get("crop_to_aspect_ratio"),
-        )
-        return dataclasses.replace(
-            x, geometry={"size": size, "crop": 1.0, "squash": squash, "interpolation": method}
-        )
+        size = (call.pair("height")[0], call.pair("width")[0])
+        squash = not call.config.get("crop_to_aspect_ratio")
+        geometry = {"size": size, "crop": 1.0, "squash": squash, "interpolation": method}
+        return dataclasses.replace(x, geometry=geometry)
     if affine := rules.affine(call):
         gains, shifts = (np.broadcast_to(values, len(x.bands)).tolist() for values in affine)
         changes = zip(x.bands, gains, shifts, strict=True)
@@ -105,9 +100,8 @@ def conventions(pixels: Pixels, usual: Preprocessing, size: tuple[int, int]) -> 
             std=tuple(decimal(1 / gain) for gain in gains),
             channels="bgr" if order == (2, 1, 0) else {1: "gray", 3: "rgb"}.get(bands, "raw"),
         )
-    require(
-        np.isfinite(stated.mean + stated.std).all() and min(stated.std) > 0, "its input's scale is absurd"
-    )
+    sensible = np.isfinite(stated.mean + stated.std).all() and min(stated.std) > 0
+    require(sensible, "its input's scale is absurd")
     assumed = {"mean": "", "std": "its first layers get 0-255 pixels, and the mean and std stand in for them"}
     return Conventions(preprocessing=stated, assumed=assumed)
 

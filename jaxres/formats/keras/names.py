@@ -39,12 +39,8 @@ def names(contents: Contents, config: Any) -> dict[str, str]:
     name = _legacy if _legacy_root(contents) is not None else _numbered
     try:
         proposed = dict(name(contents, config))
-    except (
-        LookupError,
-        TypeError,
-        AttributeError,
-        ValueError,
-    ):  # A malformed config must not hide the tensors.
+    except (LookupError, TypeError, AttributeError, ValueError):
+        # A malformed config must not hide the tensors.
         proposed = dict(name(contents, None))
     claims = collections.Counter(proposed.values())
     return {

@@ -9,8 +9,7 @@ from typing import Any
 
 from jaxres import files
 from jaxres.errors import JaxresError, brief
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 from jaxres.formats.keras import hdf5, names
 
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"

@@ -105,9 +105,8 @@ def _padding(call: Call) -> window.Padding:
 
 def _convolve(call: Call, kernel: Entry, bias: Entry | None, groups: int) -> Tensor:
     geometry = (call.pair("strides"), _padding(call), call.pair("dilation_rate"))
-    return Tensor(
-        call.net.conv(call.path, call.map, kernel.transposed((3, 2, 0, 1)), bias, *geometry, groups)
-    )
+    weight = kernel.transposed((3, 2, 0, 1))
+    return Tensor(call.net.conv(call.path, call.map, weight, bias, *geometry, groups))
 
 
 def _conv(call: Call) -> Tensor:
@@ -156,9 +155,8 @@ def _function(call: Call, name: str, slope: float = 0.2) -> Tensor:
         call.require_channel_axis()
         return dataclasses.replace(call.x, softmax=True)
     require(name in ACTIVATIONS, f"the activation {name} is unknown")
-    return call.add(
-        layers.Activation(name, decimal(slope)) if name == "leaky_relu" else layers.Activation(name)
-    )
+    layer = layers.Activation(name, decimal(slope)) if name == "leaky_relu" else layers.Activation(name)
+    return call.add(layer)
 
 
 def _relu(call: Call) -> Tensor:
@@ -177,11 +175,8 @@ def _norm(call: Call) -> Tensor:
     config, batch = call.config, call.kind == "BatchNormalization"
     call.require_channel_axis()
     require(not config.get("mode"), "it normalises by each batch's own statistics, even outside training")
-    scale, bias, epsilon = (
-        bool(config.get("scale", True)),
-        bool(config.get("center", True)),
-        config["epsilon"],
-    )
+    scale, bias = bool(config.get("scale", True)), bool(config.get("center", True))
+    epsilon = config["epsilon"]
     require(0 < epsilon < 1, f"epsilon is {epsilon}")
     found = call.weights(gamma=scale, beta=bias, moving_mean=batch, moving_variance=batch)
     ours = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "var"}
@@ -211,9 +206,8 @@ def _pool(call: Call) -> Tensor:
         rectified = isinstance(source, layers.Activation) and source.kind == "relu"
         if rectified and max(before.height + before.width) < min(kernel):
             x, padding = unpadded, (before.height, before.width)
-    return Tensor(
-        net.pool(call.path, x, maximum, kernel, call.pair("strides", kernel), padding, False, False)
-    )
+    stride = call.pair("strides", kernel)
+    return Tensor(net.pool(call.path, x, maximum, kernel, stride, padding, ceil=False, count_padding=False))
 
 
 def _global_pool(call: Call) -> Tensor:
@@ -223,12 +217,10 @@ def _global_pool(call: Call) -> Tensor:
 
 def _mean(call: Call) -> Tensor:
     axes = sorted(axis % 4 for axis in call.config.get("axis") or ())
-    require(
-        call.x.rank == 4 and axes == ([2, 3] if call.first else [1, 2]), "it is not over height and width"
-    )
-    return Tensor(
-        call.net.global_pool(call.path, call.x.node, False), 4 if call.config.get("keepdims") else 2
-    )
+    spatial = [2, 3] if call.first else [1, 2]
+    require(call.x.rank == 4 and axes == spatial, "it is not over height and width")
+    node = call.net.global_pool(call.path, call.x.node, False)
+    return Tensor(node, 4 if call.config.get("keepdims") else 2)
 
 
 def _flatten(call: Call) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 from jaxres import layers
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
-from jaxres.formats.common.composer import Composer, require, translating
+from jaxres.formats.common.composer import MALFORMED, Composer, require, translating
 from jaxres.formats.common.network import Network
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import dialects
 from jaxres.formats.keras import image_input, rules, versions, wiring
 from jaxres.formats.keras.call import Call, Pixels, Tensor, Weights
@@ -23,13 +23,12 @@ _OPERANDS = ("x1", "x2", "y", "bias")
 
 def translate(file: TensorFile, hints: Hints) -> Network:
     """The network of a file that holds a whole model. Its last softmax or sigmoid is left out."""
-    require(
-        file.graph.backend != "theano", "it was trained with Theano, which flips kernels and pads otherwise"
-    )
-    require(isinstance(file.graph.config, dict), "its config is damaged, too long or nested too deeply")
+    saved = file.graph
+    require(saved.backend != "theano", "it was trained with Theano, which flips kernels and pads otherwise")
+    require(isinstance(saved.config, dict), "its config is damaged, too long or nested too deeply")
     try:
-        return _translate(file, file.graph.config, hints)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        return _translate(file, saved.config, hints)
+    except MALFORMED as error:
         raise JaxresError(f"its config is malformed ({type(error).__name__}: {brief(error)})") from error
     except JaxresError as error:
         if known := [name for name, dialect in dialects().items() if dialect.prefixes(file.entries)]:
@@ -42,10 +41,8 @@ def translate(file: TensorFile, hints: Hints) -> Network:
 def _translate(file: TensorFile, model: Config, hints: Hints) -> Network:
     require(wiring.is_model(model), f"it is of the class {model['class_name']}, whose code is not in it")
     described = list(wiring.flattened(model))
-    usual, first = (
-        image_input.customary(set(map(name_of, described))),
-        image_input.has_channels_first(described),
-    )
+    usual = image_input.customary(set(map(name_of, described)))
+    first = image_input.has_channels_first(described)
     stated, bands = image_input.shape(model, described, first)
     size = stated or hints.size or usual.size
 
@@ -111,9 +108,8 @@ class _Translation:
 
     def _enter(self, pixels: Pixels) -> Tensor:
         if self.pixels is None:
-            require(
-                pixels.rank == 4 and len(pixels.bands) == self.net.shapes[IMAGE][-1], "channels are dropped"
-            )
+            whole = pixels.rank == 4 and len(pixels.bands) == self.net.shapes[IMAGE][-1]
+            require(whole, "channels are dropped")
             self.pixels = pixels
             self.net = Composer(pixels.geometry.get("size", self.net.size), len(pixels.bands))
         require(pixels == self.pixels, "the image is prepared otherwise than for the layers before")

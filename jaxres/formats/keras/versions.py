@@ -15,7 +15,6 @@ _KINDS = {
     "Custom>CustomScaleLayer": "CustomScaleLayer",
 }
 _SETTINGS = {
-    "batch_input_shape": "batch_shape",
     "alpha": "negative_slope",
     # Keras 1.
     "subsample": "strides",
@@ -43,10 +42,8 @@ def modern(kind: str, config: dict[str, Any], arguments: list[Any]) -> tuple[str
     """A call's class, settings and arguments. An unknown operation's class says what it is."""
     config = {_SETTINGS.get(name, name): value for name, value in config.items()}
     if "dim_ordering" in config:
-        ordered = config["dim_ordering"] == "tf"
-        require(
-            ordered, "the axes are in Theano's order, and Keras 1 does not say if the kernels are flipped"
-        )
+        problem = "the axes are in Theano's order, and Keras 1 does not say if the kernels are flipped"
+        require(config["dim_ordering"] == "tf", problem)
     if kind == "Merge":
         mode = config["mode"] if config.get("mode_type", "raw") == "raw" else "function"
         kind = _MERGES.get(mode, f"Merge by {mode}")

@@ -5,7 +5,6 @@ import graphlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxres.errors import JaxresError
 from jaxres.formats.common.composer import require
 from jaxres.formats.keras.names import Config, layers_of, name_of
 
@@ -47,9 +46,8 @@ def run(model: Config, inputs: list[Any], apply: Apply, prefix: str = "") -> lis
     """Applies each layer to the results of those that it reads, and returns the model's outputs."""
     if model["class_name"] == "Sequential":
         for layer in layers_of(model):
-            inputs = (
-                inputs if layer["class_name"] == "InputLayer" else _call(layer, inputs, {}, apply, prefix)
-            )
+            if layer["class_name"] != "InputLayer":
+                inputs = _call(layer, inputs, {}, apply, prefix)
         return inputs
 
     by_name = {name_of(layer): layer for layer in layers_of(model)}
@@ -117,8 +115,7 @@ def _arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
     # Up to Keras 2, each tensor is [layer, call, output] and perhaps the keywords.
     items = [node[name] for name in sorted(node)] if isinstance(node, dict) else node
     items = [items] if isinstance(items[0], str) else items
-    if not all(isinstance(item[0], str) for item in items):
-        raise JaxresError("a layer gets nested lists of tensors")
+    require(all(isinstance(item[0], str) for item in items), "a layer gets nested lists of tensors")
     arguments = [item[2] if item[0] == "_CONSTANT_VALUE" else _Result(*item[:3]) for item in items]
     return arguments, _legacy(dict(*items[0][3:]))
 

@@ -48,11 +48,10 @@ def _arithmetic(call: Call) -> Feature:
     first, second = call.inputs
     if isinstance(second, np.ndarray):
         return _with_constant(call, first, call.floats(1))
+    require(call.kind != "Div", "it divides by the image's features")
     if isinstance(first, np.ndarray):
-        require(call.kind != "Div", "it divides by the image's features")
         x = _scale(call, feature(second), -1) if call.kind == "Sub" else second
         return _with_constant(call, x, (-1 if call.kind == "Sub" else 1) * call.floats(0))
-    require(call.kind != "Div", "it divides by the image's features")
     if call.kind == "Mul":
         return _gated(call, first, second) or _gated(call, second, first) or _join(call, [first, second])
     return _join(call, [first, _scale(call, feature(second), -1) if call.kind == "Sub" else second])
@@ -96,19 +95,16 @@ def _gated(call: Call, x: Feature, gate: Feature) -> Feature | None:
 
 def _join(call: Call, terms: list[Feature]) -> Feature:
     """A sum or product of features. Our layers spread a vector over a map, so an Expand is not needed."""
-    widest = max(
-        map(feature, (x for x in terms if x.pending != "Expand")),
-        key=lambda x: (not x.is_vector, len(x.axes), x.shape),
-    )
+    finished = (feature(x) for x in terms if x.pending != "Expand")
+    widest = max(finished, key=lambda x: (not x.is_vector, len(x.axes), x.shape))
     for x in terms:
         if x.pending == "Expand":
             require(x.shape == widest.shape, "a vector is expanded to another shape than the map's")
         if len(x.axes) < len(widest.axes) and x.is_vector and call.get("axis") == 0:
             x = x.but(axes=x.axes.ljust(len(widest.axes), "1"))  # Opsets before 7 say where to align them.
         pairs = zip(x.axes, widest.axes, strict=False)
-        aligned = len(x.axes) == len(widest.axes) and all(
-            a == b or (a == "1" and b in "hws") for a, b in pairs
-        )
+        alike = all(a == b or (a == "1" and b in "hws") for a, b in pairs)
+        aligned = len(x.axes) == len(widest.axes) and alike
         require(aligned and (x.shape == widest.shape or "s" not in x.axes), "its inputs' axes do not match")
     if len(terms) == 1:
         return widest

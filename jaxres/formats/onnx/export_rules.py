@@ -171,9 +171,8 @@ def _pool(layer: layers.MaxPool | layers.AvgPool, at: Site) -> str:
 @rule(layers.BinPool)
 def _bin_pool(layer: layers.BinPool, at: Site) -> str:
     height, width = at.shapes[0][:2]
-    if not layer.equal and (
-        height % layer.bins or width % layer.bins
-    ):  # The cells overlap and differ in size.
+    if not layer.equal and (height % layer.bins or width % layer.bins):
+        # The cells overlap and differ in size.
         return at.op("MatMul", at.op("MatMul", layer.averages(height), at.x), layer.averages(width).T)
     cell = [max(height // layer.bins, 1), max(width // layer.bins, 1)]
     return at.op("AveragePool", at.x, kernel_shape=cell, strides=cell)

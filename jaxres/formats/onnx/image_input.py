@@ -5,13 +5,13 @@ import numpy as np
 from jaxres import layers
 from jaxres.errors import JaxresError, brief, some
 from jaxres.formats import metadata
-from jaxres.formats.common.composer import Composer, require
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.composer import MALFORMED, Composer, require
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import transformers
 from jaxres.formats.dialects.dialect import Conventions
 from jaxres.formats.onnx.call import Feature
 from jaxres.formats.onnx.reader import Input, Operator, Program
-from jaxres.graph.graph import IMAGE
+from jaxres.graph.graph import IMAGE, Node
 from jaxres.preprocessing import Preprocessing
 
 
@@ -20,14 +20,10 @@ def only(program: Program, operators: list[Operator]) -> Input:
     read = {name for operator in operators for name in operator.inputs}
     used = [value for value in program.inputs if value.name in read]
     require(used, "it has no input")
-    require(
-        len(used) == 1, f"it has several inputs, or lacks weights: {some([value.name for value in used])}"
-    )
-    require(
-        len(used[0].shape) == 4,
-        f"its input {used[0].name} of shape {used[0].shape[:8]} is no batch of images",
-    )
-    return used[0]
+    names, given = some([value.name for value in used]), used[0]
+    require(len(used) == 1, f"it has several inputs, or lacks weights: {names}")
+    require(len(given.shape) == 4, f"its input {given.name} of shape {given.shape[:8]} is no batch of images")
+    return given
 
 
 def image(
@@ -69,7 +65,7 @@ def stated(file: TensorFile) -> Conventions | None:
         return ours
     try:
         return transformers.RESNET.conventions(file, {})
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise JaxresError(f"the config beside it is malformed ({brief(error)})") from error
 
 
@@ -90,9 +86,7 @@ def _own_unit(net: Composer) -> float | None:
             continue
         if isinstance(step.layer, layers.Scale):
             gain, shift = gain * step.layer.factor, shift * step.layer.factor
-        elif (
-            isinstance(step.layer, layers.Conv) and step.layer.kernel == 1 and _keeps_channels(net, step.name)
-        ):
+        elif _scales_channels(net, step):
             found = (net.tensors.get(f"params/{step.name}/{leaf}") for leaf in ("kernel", "bias"))
             with np.errstate(all="ignore"):
                 factor, offset = (float(np.mean(entry.read())) if entry else 0.0 for entry in found)
@@ -106,5 +100,6 @@ def _own_unit(net: Composer) -> float | None:
     return 255.0 if 0.2 < centre < 0.8 or gain > 100 else None
 
 
-def _keeps_channels(net: Composer, node: str) -> bool:
-    return net.tensors[f"params/{node}/kernel"].shape == (1, 1, 1, net.shapes[IMAGE][-1])
+def _scales_channels(net: Composer, node: Node) -> bool:
+    pointwise = isinstance(node.layer, layers.Conv) and node.layer.kernel == 1
+    return pointwise and net.tensors[f"params/{node.name}/kernel"].shape == (1, 1, 1, net.shapes[IMAGE][-1])

@@ -19,9 +19,8 @@ def _padding(call: Call, x: Feature, kernel: list[int]) -> window.Padding:
         return "same"
     if rule == "SAME_LOWER":
         stride, dilation = call.get("strides", 1), call.get("dilations", 1)
-        (bottom, top), (right, left) = window.resolve(
-            x.shape[2:], (kernel[0], kernel[1]), stride, "same", dilation
-        )
+        same = window.resolve(x.shape[2:], (kernel[0], kernel[1]), stride, "same", dilation)
+        (bottom, top), (right, left) = same
     else:
         require(rule in ("NOTSET", "VALID"), f"the padding is {rule}")
         top, left, bottom, right = call.get("pads", [0] * 4) if rule == "NOTSET" else [0] * 4
@@ -115,9 +114,8 @@ def _resize(call: Call) -> Feature:
     x, placing = call.x, call.get("coordinate_transformation_mode", "half_pixel")
     require(call.get("mode") == "linear" and not call.get("antialias"), "it is not plain bilinear")
     require(call.opset > 10, "pixels are placed as before opset 11")
-    require(
-        placing in ("half_pixel", "pytorch_half_pixel", "align_corners"), f"pixels are placed as {placing}"
-    )
+    known = ("half_pixel", "pytorch_half_pixel", "align_corners")
+    require(placing in known, f"pixels are placed as {placing}")
     require(call.get("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio")
     require(len(x.axes) == 4 and not x.is_vector, "its input is no map")
     axes = [x.axes[axis] for axis in call.get("axes", range(4))]
@@ -132,9 +130,8 @@ def _resize(call: Call) -> Feature:
     require(placing != "pytorch_half_pixel" or min(size) > 1, "it keeps one pixel")
 
     shapes = call.net.shapes
-    like = next(
-        (node for node in itertools.chain([IMAGE], reversed(shapes)) if shapes[node][:-1] == size), None
-    )
+    earlier = itertools.chain([IMAGE], reversed(shapes))
+    like = next((node for node in earlier if shapes[node][:-1] == size), None)
     factor = max((new[axis] - corners) / max(old[axis] - corners, 1) for axis in "hw")
     by_factor = layers.Resize(math.ceil(factor * 2**20) / 2**20, corners)  # The layer rounds sizes down.
     fits = by_factor.out_shape(shapes[x.node])[:2] == size

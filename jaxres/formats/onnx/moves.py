@@ -95,9 +95,8 @@ def _pad(call: Call) -> Feature:
 
 
 def _channels(call: Call, x: Feature, axis: int, indices: list[int] | range) -> Feature:
-    require(
-        call.channel_axis(x, axis) and x.axes[axis] == "c", "it selects along another axis than the channels"
-    )
+    along = call.channel_axis(x, axis) and x.axes[axis] == "c"
+    require(along, "it selects along another axis than the channels")
     return call.view(call.net.gather(call.name, x.node, indices), x)
 
 

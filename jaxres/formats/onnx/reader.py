@@ -14,8 +14,7 @@ from jaxres import files
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.common import protos, streams
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 
 MOST_PARTS = 100_000
 """The most operators, and the most tensors, of one file."""

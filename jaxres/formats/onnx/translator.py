@@ -10,7 +10,7 @@ import numpy as np
 from jaxres.errors import JaxresError, some
 from jaxres.formats.common.composer import Composer, require, translating
 from jaxres.formats.common.network import Network
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.onnx import arithmetic, constants, image_input, layers, moves
 from jaxres.formats.onnx.call import Budget, Call, Feature
 from jaxres.formats.onnx.reader import Operator, Program
@@ -108,12 +108,10 @@ def _run(
             fresh = not any(name in values or name in program.constants for name in operator.outputs)
             require(fresh, "its output has the name of another tensor")
             stored = [name in program.constants for name in operator.inputs]
-            made = _apply(
-                Call(net, budget, program.opset, operator, list(map(value, operator.inputs)), stored)
-            )
-            for name, result in zip(
-                operator.outputs, made if isinstance(made, list) else [made], strict=False
-            ):
+            inputs = list(map(value, operator.inputs))
+            made = _apply(Call(net, budget, program.opset, operator, inputs, stored))
+            results = made if isinstance(made, list) else [made]
+            for name, result in zip(operator.outputs, results, strict=False):
                 if name:
                     keep(name, result)
         for name in filter(None, operator.inputs):

@@ -39,13 +39,9 @@ def write(model: Model, path: files.Path) -> None:
             console.say(f"For the same logits, give timm.create_model {given}.")
 
     stated["jaxres_graph"] = graph.to_json()
-    texts = (
-        {"format": kind}
-        | metadata.describe(model)
-        | {key: json.dumps(value) for key, value in stated.items()}
-    )
-    data = safetensors.numpy.save(
-        {name: np.asarray(array, order="C") for name, array in tensors.items()}, texts
-    )
+    texts = {"format": kind} | metadata.describe(model)
+    texts |= {key: json.dumps(value) for key, value in stated.items()}
+    contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    data = safetensors.numpy.save(contiguous, texts)
     with files.writing(path):
         path.write_bytes(data)

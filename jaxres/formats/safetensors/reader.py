@@ -6,28 +6,20 @@ import safetensors
 
 from jaxres import files
 from jaxres.entry import Entry, dtype_of
-from jaxres.errors import JaxresError, brief
+from jaxres.errors import JaxresError
 from jaxres.formats.common import shards, streams
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 _SUFFIX = ".safetensors"
+
+entry_points = functools.partial(shards.indexes, suffix=_SUFFIX)
+companions = functools.partial(shards.listed, suffix=_SUFFIX)
 
 
 def recognises(probe: Probe) -> bool:
     """An 8-byte length, then a JSON object; or the index of several such files."""
     return probe.start[4:9] == b"\0\0\0\0{" or shards.is_index(probe, _SUFFIX)
-
-
-def entry_points(path: files.Path) -> list[files.Path]:
-    """The index of a sharded checkpoint, for its folder or any shard."""
-    return shards.indexes(path, _SUFFIX)
-
-
-def companions(path: files.Path) -> list[files.Path]:
-    """The shards of an index."""
-    return shards.listed(path, _SUFFIX)
 
 
 def read(path: files.Path) -> TensorFile:
@@ -36,12 +28,8 @@ def read(path: files.Path) -> TensorFile:
 
 
 def _read_file(path: files.Path) -> TensorFile:
-    try:
+    with streams.parsing(path, "safetensors"):
         file = safetensors.safe_open(str(path), framework="numpy")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise JaxresError(
-            f"{path} is an incomplete or damaged safetensors file ({brief(error)}). Download it again."
-        ) from error
     entries = {}
     for name in file.keys():  # noqa: SIM118 (not a mapping)
         view = file.get_slice(name)

@@ -1,14 +1,13 @@
 """The network in the metadata of a safetensors file that jaxres exported."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from jaxres.errors import JaxresError, brief
 from jaxres.formats import metadata
 from jaxres.formats.common import assemble
 from jaxres.formats.common.network import Network
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.graph import weights
 from jaxres.graph.graph import IMAGE, Graph
 from jaxres.settings import Hints
@@ -17,18 +16,18 @@ from jaxres.settings import Hints
 def translate(file: TensorFile, hints: Hints) -> Network:
     """The graph, preprocessing and class names as they were exported."""
     try:
-        return _network(file, file.graph)
+        return _network(file)
     except JaxresError:
         raise
     except Exception as error:  # A layer can fail in any way on settings that it was never meant to have.
         raise JaxresError(f"its metadata is not as jaxres writes it ({brief(error)})") from error
 
 
-def _network(file: TensorFile, texts: Mapping[str, str]) -> Network:
+def _network(file: TensorFile) -> Network:
     def stated(key: str) -> Any:
-        return json.loads(texts.get(key, "null"))
+        return json.loads(file.graph.get(key, "null"))
 
-    conventions = metadata.conventions(texts)
+    conventions = metadata.conventions(file.graph)
     if conventions is None:
         raise ValueError("it states no version")
     graph, preprocessing = Graph.from_json(stated("jaxres_graph")), conventions.preprocessing

@@ -4,8 +4,7 @@ import re
 
 from jaxres import files
 from jaxres.errors import JaxresError
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 from jaxres.formats.tensorflow import records, v1, v2
 from jaxres.formats.tensorflow.table import MAGIC, Table
 

@@ -17,30 +17,25 @@ Shape = tuple[int, ...]
 Extents = tuple[tuple[int, int], ...]
 """A slice's start and length on each axis. The length -1 is the whole axis."""
 
-# DataType to our dtype and the field of `Values` that holds it. Quantised types read as their integers.
+# The fields of `Values`: each one's number and type, and our dtype for each DataType that it holds.
+# Packed floats are declared as bytes, which numpy takes without a loop. Quantised types read as their integers.
 # Strings, handles and variants are not here: they are bookkeeping, never weights.
-TYPES: dict[int, tuple[Any, str]] = {
-    1: (np.float32, "floats"),
-    2: (np.float64, "doubles"),
-    3: (np.int32, "ints"),
-    4: (np.uint8, "ints"),
-    5: (np.int16, "ints"),
-    6: (np.int8, "ints"),
-    8: (np.complex64, "complex_floats"),
-    9: (np.int64, "longs"),
-    10: (np.bool_, "bools"),
-    11: (np.int8, "ints"),
-    12: (np.uint8, "ints"),
-    13: (np.int32, "ints"),
-    14: ("bfloat16", "halves"),
-    15: (np.int16, "ints"),
-    16: (np.uint16, "ints"),
-    17: (np.uint16, "ints"),
-    18: (np.complex128, "complex_doubles"),
-    19: (np.float16, "halves"),
-    22: (np.uint32, "unsigned_ints"),
-    23: (np.uint64, "unsigned_longs"),
+_PLAIN_INTS = {3: "int32", 4: "uint8", 5: "int16", 6: "int8", 17: "uint16"}
+_QUANTISED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
+_VALUES = {
+    "floats": (5, "bytes", {1: "float32"}),
+    "doubles": (6, "bytes", {2: "float64"}),
+    "ints": (7, "packed int32", _PLAIN_INTS | _QUANTISED),
+    "complex_floats": (9, "bytes", {8: "complex64"}),
+    "longs": (10, "packed int64", {9: "int64"}),
+    "bools": (11, "packed bool", {10: "bool"}),
+    "complex_doubles": (12, "bytes", {18: "complex128"}),
+    "halves": (13, "packed int32", {14: "bfloat16", 19: "float16"}),
+    "unsigned_ints": (16, "packed uint32", {22: "uint32"}),
+    "unsigned_longs": (17, "packed uint64", {23: "uint64"}),
 }
+TYPES = {code: (dtype, field) for field, (_, _, held) in _VALUES.items() for code, dtype in held.items()}
+"""By DataType, our dtype and the field that holds its values."""
 NOT_NUMBERS = (7, 20, 21)
 
 _MESSAGES: dict[str, dict[str, protos.Field]] = {
@@ -49,7 +44,7 @@ _MESSAGES: dict[str, dict[str, protos.Field]] = {
     "Extent": {"start": (1, "int64"), "length": (2, "int64", -1)},
     "Slice": {"extents": (1, "repeated Extent")},
     "State": {"model_checkpoint_path": (1, "string")},
-    # V1. Packed floats are declared as bytes, which numpy takes without a loop.
+    # V1.
     "Record": {"contents": (1, "Contents"), "piece": (2, "Piece")},
     "Contents": {"tensors": (1, "repeated Listing")},
     "Listing": {
@@ -59,18 +54,7 @@ _MESSAGES: dict[str, dict[str, protos.Field]] = {
         "slices": (4, "repeated Slice"),
     },
     "Piece": {"values": (3, "Values")},
-    "Values": {
-        "floats": (5, "bytes"),
-        "doubles": (6, "bytes"),
-        "ints": (7, "packed int32"),
-        "complex_floats": (9, "bytes"),
-        "longs": (10, "packed int64"),
-        "bools": (11, "packed bool"),
-        "complex_doubles": (12, "bytes"),
-        "halves": (13, "packed int32"),
-        "unsigned_ints": (16, "packed uint32"),
-        "unsigned_longs": (17, "packed uint64"),
-    },
+    "Values": {field: (number, kind) for field, (number, kind, _) in _VALUES.items()},
     # V2.
     "Header": {"shards": (1, "int32"), "big_endian": (2, "bool")},
     "Location": {

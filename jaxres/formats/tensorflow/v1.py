@@ -28,9 +28,8 @@ def entries(tables: list[Table]) -> dict[str, Entry]:
     def read(name: bytes) -> np.ndarray:
         shape, dtype, field = kinds[name]
         with records.reading(tables[0].path):
-            return records.join(
-                name, shape, list(homes[name]), functools.partial(_piece, name, homes[name], dtype, field)
-            )
+            piece = functools.partial(_piece, name, homes[name], dtype, field)
+            return records.join(name, shape, list(homes[name]), piece)
 
     return {
         records.text(name): Entry(*kinds[name][:2], functools.partial(read, name)) for name in sorted(kinds)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxres import files
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats.common.probe import Probe
+from jaxres.formats.common.reading import Probe
 from jaxres.formats.tensorflow import records
 from jaxres.formats.tensorflow.records import Extents, Shape
 from jaxres.formats.tensorflow.table import DamagedError, Table, checksum

@@ -1,15 +1,14 @@
 """What `torch.save` writes. Nothing in the file is executed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from jaxres import files
-from jaxres.entry import Entry
 from jaxres.errors import JaxresError
 from jaxres.formats.common import shards, streams
-from jaxres.formats.common.probe import Probe
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import Probe, TensorFile
 from jaxres.formats.torch import containers, tensors
 from jaxres.formats.torch.pickles import Inert
 
@@ -17,20 +16,13 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 _SUFFIX = ".bin"
 _TIMM_INPUT = ("mean", "std", "input_size", "crop_pct", "interpolation")
 
+entry_points = functools.partial(shards.indexes, suffix=_SUFFIX)
+companions = functools.partial(shards.listed, suffix=_SUFFIX)
+
 
 def recognises(probe: Probe) -> bool:
     """Any of the three layouts, or the index of several such files."""
     return _layout(probe) is not None or shards.is_index(probe, _SUFFIX)
-
-
-def entry_points(path: files.Path) -> list[files.Path]:
-    """The index of a sharded checkpoint, for its folder or any shard."""
-    return shards.indexes(path, _SUFFIX)
-
-
-def companions(path: files.Path) -> list[files.Path]:
-    """The shards of an index."""
-    return shards.listed(path, _SUFFIX)
 
 
 def read(path: files.Path) -> TensorFile:
@@ -60,11 +52,8 @@ def _read_file(path: files.Path) -> TensorFile:
         raise JaxresError(
             f"{path} is a PyTorch file without any tensor. Give the file that holds the weights."
         )
-
-    def guarded(entry: Entry) -> Entry:
-        return dataclasses.replace(entry, read=streams.parsing(path, "PyTorch")(entry.read))
-
-    entries = {name: guarded(entry) for name, entry in found.items()}
+    guarded = streams.parsing(path, "PyTorch")
+    entries = {name: dataclasses.replace(entry, read=guarded(entry.read)) for name, entry in found.items()}
     return TensorFile("pytorch", entries, outputs_first=True, config=_timm_config(contents.root))
 
 

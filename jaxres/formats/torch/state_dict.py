@@ -12,9 +12,9 @@ import numpy as np
 from jaxres import layers
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError
-from jaxres.formats.common.tensor_file import TensorFile
+from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import inception_resnet, timm
-from jaxres.formats.dialects.dialect import Dialect
+from jaxres.formats.dialects.dialect import BLOCK, Dialect
 from jaxres.formats.torch import equivalence
 from jaxres.graph.graph import Graph
 from jaxres.layers import window
@@ -26,38 +26,10 @@ _LEAVES = {
     "mean": "running_mean",
     "var": "running_var",
 }
-_DEEP_STEM = {
-    **{"stem/conv": "conv1.0", "stem/norm": "conv1.1", "stem/conv2": "conv1.3", "stem/norm2": "conv1.4"},
-    **{"stem/conv3": "conv1.6", "stem/norm3": "bn1"},
-}
-_OUTER = {
-    "stem/conv": "conv1",
-    "stem/norm": "bn1",
-    "stem/conv_pool": "maxpool.0",
-    "stem/norm_pool": "maxpool.1",
-    "head": "fc",
-}
-_INNER = {
-    **{f"conv{n}": f"conv{n}" for n in (1, 2, 3)},
-    **{f"norm{n}": f"bn{n}" for n in (1, 2, 3)},
-    **{
-        "shortcut/conv": "downsample.0",
-        "shortcut/norm": "downsample.1",
-        "se/reduce": "se.fc1",
-        "se/expand": "se.fc2",
-    },
-}
-_POOLED = {"shortcut/conv": "downsample.1", "shortcut/norm": "downsample.2"}
 _V2_DEEP_STEM = {
-    "stem/conv": "stem.conv1",
-    "stem/norm": "stem.norm1",
-    "stem/conv2": "stem.conv2",
-    "stem/norm2": "stem.norm2",
-    "stem/conv3": "stem.conv3",
-}
-_V2_OUTER = {"stem/conv": "stem.conv", "norm": "norm", "head": "head.fc"}
-_V2_INNER = {f"{kind}{n}": f"{kind}{n}" for kind in ("conv", "norm") for n in (1, 2, 3)} | {
-    "shortcut/conv": "downsample.conv"
+    "stem.conv1": "stem/conv",
+    "stem.norm1": "stem/norm",
+    **{f"stem.{layer}": f"stem/{layer}" for layer in ("conv2", "norm2", "conv3")},
 }
 _INCEPTION = {path: name for name, path in reversed(list(inception_resnet.TIMM.layers.items()))}
 _OPTIONS = {"act_layer": "activation", "output_stride": "output_stride"}
@@ -97,7 +69,9 @@ def convert(graph: Graph, variables: Mapping[str, np.ndarray]) -> StateDict:
     elif {"stem/conv", "stage1/block0/conv1"} <= graph.by_name.keys():
         _refuse_extras(graph, preact)
         dialect, choices = timm.RESNET_V2 if preact else timm.RESNET, list(_arguments(graph))
-        tensors, names = _state_dict(variables, functools.partial(_resnet_name, graph, preact))
+        tensors, names = _state_dict(
+            variables, functools.partial(_resnet_name, dialect, _names(graph, preact))
+        )
     else:
         raise NotTimmError("it is not a ResNet")
     difference = ""
@@ -171,17 +145,28 @@ def _refuse_extras(graph: Graph, preact: bool) -> None:
         raise NotTimmError("it does not have four stages")
 
 
-def _resnet_name(graph: Graph, preact: bool, path: str) -> str | None:
-    if match := re.fullmatch(r"stage(\d+)/block(\d+)/(.+)", path):
-        stage, block, part = match.groups()
-        start = f"stages.{int(stage) - 1}.blocks.{block}." if preact else f"layer{stage}.{block}."
-        pooled = any(name.endswith("/shortcut/pool") for name in graph.by_name)
-        table = _V2_INNER if preact else _INNER | (_POOLED if pooled else {})
+def _names(graph: Graph, preact: bool) -> dict[str, str]:
+    """The dialect's table for this network, inverted: from our paths to timm's names. The last name wins."""
+    deep = "stem/conv3" in graph.by_name
+    pooled = any(name.endswith("/shortcut/pool") for name in graph.by_name)
+    if preact:  # The dialect takes both forms of the stem in any file.
+        table = {name: path for name, path in timm.RESNET_V2.layers.items() if not name.startswith("stem")}
+        table |= _V2_DEEP_STEM if deep else {"stem.conv": "stem/conv"}
     else:
-        start, part = "", path
-        outer, deep = (_V2_OUTER, _V2_DEEP_STEM) if preact else (_OUTER, _DEEP_STEM)
-        table = outer | (deep if "stem/conv3" in graph.by_name else {})
-    return start + table[part] if part in table else None
+        table = {**timm.RESNET.layers, **timm.CONV_POOL.layers}
+        table |= timm.DEEP_STEM.layers if deep else {}
+        table |= timm.POOLED_SHORTCUT.layers if pooled else {}
+    return {
+        path.replace("{conv}", n): name.replace("{conv}", n) for name, path in table.items() for n in "123"
+    }
+
+
+def _resnet_name(dialect: Dialect, names: Mapping[str, str], path: str) -> str | None:
+    match = re.fullmatch(r"stage(\d+)/block(\d+)/(.+)", path)
+    if not match:
+        return names.get(path)
+    name = names.get(f"{BLOCK}/{match[3]}")
+    return name and name.format(stage=int(match[1]) - 1 + dialect.first.get("stage", 1), block=match[2])
 
 
 def _inception_name(graph: Graph, path: str) -> str | None:

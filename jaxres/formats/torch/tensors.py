@@ -15,23 +15,15 @@ from jaxres.formats.common import streams
 from jaxres.formats.torch.pickles import Inert
 
 _STORAGES = {
-    **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-    **{
-        "Long": "int64",
-        "Int": "int32",
-        "Short": "int16",
-        "Char": "int8",
-        "Byte": "uint8",
-        "Untyped": "uint8",
-    },
-    **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
-    **{"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8"},
-}
-_WRAPPERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter", "Variable"}
-_FROM_DEVICES = {
-    "_rebuild_device_tensor_from_cpu_tensor",
-    "_rebuild_device_tensor_from_numpy",
-    "_rebuild_xla_tensor",
+    "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8",
+    "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
+}  # fmt: skip
+# Calls whose first argument is the tensor: parameters, and tensors saved from other devices.
+_WRAPPERS = {
+    *("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter", "Variable"),
+    *("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy", "_rebuild_xla_tensor"),
 }
 _DEEPEST = 200
 # A pickle can refer to one object many times, and a tensor can repeat one value along an axis.
@@ -92,11 +84,8 @@ class _Search:
             raise streams.LimitError(f"its contents nest more than {_DEEPEST} deep")
         if self.budget < 0 or len(self.found) > self.most_tensors:
             raise streams.LimitError("its contents repeat without end")
-        if (
-            not isinstance(node, Inert | dict | list | tuple)
-            or id(node) in self.open
-            or id(node) in self.barren
-        ):
+        seen = id(node) in self.open or id(node) in self.barren
+        if seen or not isinstance(node, Inert | dict | list | tuple):
             return
         if entry := self._entry(node, name):
             name = name or "tensor"
@@ -150,7 +139,7 @@ def _tensor(node: Any, name: str) -> Entry | None:
         return _view(args[0], dtype, *args[1:4], flags=args[7] if len(args) > 7 else None)
     if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
         return _tensor(Inert(args[0].name, args[2]), name)
-    if (function in _WRAPPERS or function in _FROM_DEVICES) and (args or node.state):
+    if function in _WRAPPERS and (args or node.state):
         return _tensor((args or node.state)[0], name)
     if function == "_rebuild_qtensor":
         raise JaxresError(f"The tensor {name} is quantised. Use a 16- or 32-bit checkpoint.")

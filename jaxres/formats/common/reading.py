@@ -1,13 +1,18 @@
-"""A first look at a file, by which its format is chosen."""
+"""What a reader gets, a first look at a file; and what it returns, the file's tensors."""
 
 import dataclasses
 import functools
 import zipfile
+from collections.abc import Mapping
+from typing import Any
 
 from jaxres import files
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 
 _LENGTH = 4096
+_TO_FLAX = {4: (2, 3, 1, 0), 2: (1, 0)}
+FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, Flax msgpack, Orbax"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,3 +68,44 @@ class Probe:
                 return archive.namelist()
         except Exception:  # zipfile has many errors for a damaged directory.
             return []
+
+
+def what_it_is(probe: Probe) -> str:
+    """Completes a sentence about a file that is not the checkpoint it should be."""
+    if probe.stand_in:
+        return probe.stand_in
+    if probe.start.startswith(b"PK\x03\x04") and not probe.members:
+        return "is an incomplete zip file, probably half a download. Download it again."
+    if probe.members or probe.start.startswith(b"\x1f\x8b") or probe.start[257:262] == b"ustar":
+        return "is an archive. Unpack it, and name the checkpoint inside."
+    return (
+        f"is incomplete, or in no format that jaxres reads ({FORMATS}). Check the path, or download it again."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorFile:
+    """A checkpoint's tensors under their own names and in their own axis order.
+
+    Attributes:
+        format: the format's name, for the user.
+        outputs_first: whether the format keeps kernels as OIHW and [out, in], as PyTorch does.
+        graph: the format's own description of the network, if the file has one, for `<format>/translator.py`.
+        config: the `config.json` beside it, if any.
+        processor: the `preprocessor_config.json` beside it, if any.
+        lacking: why the values cannot be read, if that is plain without reading them.
+    """
+
+    format: str
+    entries: Mapping[str, Entry]
+    outputs_first: bool
+    graph: Any = None
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    processor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    lacking: str = ""
+
+    def kernel(self, name: str) -> Entry:
+        """A convolution's or dense layer's kernel as HWIO or [in, out]."""
+        entry = self.entries[name]
+        axes = _TO_FLAX.get(len(entry.shape)) if self.outputs_first else None
+        return entry.transposed(axes) if axes else entry
