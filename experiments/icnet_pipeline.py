@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 import jaxres
-from jaxres.workflows.comparison import latencies
+from jaxres.api.comparison import latencies
 
 BATCH = -(-18 // jax.device_count()) * jax.device_count()
 PLAIN_CUT: dict[str, Any] = {"criterion": "l1", "refit": False, "distill": 0}

@@ -19,8 +19,8 @@ ENTRIES, CLASSES, LINKS_EACH = 1_300_000, 21_841, 20_000
 CHILD = """
 import os, sys
 from jaxres.cli.main import main
-from jaxres.training import devices
-devices.spread = lambda *_: os._exit(0)
+from jaxres.training.parallel import Parallel
+Parallel.shard = lambda *_: os._exit(0)
 main(sys.argv[1:])
 sys.exit(1)
 """

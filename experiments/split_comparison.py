@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 import jaxres
-from jaxres.workflows.comparison import latencies
+from jaxres.api.comparison import latencies
 
 
 def main(source: str, train: str, test: str, folder: str, epochs: str = "5") -> None:

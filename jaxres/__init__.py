@@ -11,22 +11,22 @@ from jaxres.version import __version__
 
 if TYPE_CHECKING:
     from jaxres import architectures, layers
+    from jaxres.api.exporting import export
+    from jaxres.api.finetuning import finetune, train
+    from jaxres.api.models import create, from_module, load, save
+    from jaxres.api.own_loop import make_step
+    from jaxres.api.predicting import predict
+    from jaxres.api.pruning import prune
+    from jaxres.api.reading import read_tensors
+    from jaxres.api.reports import report
+    from jaxres.api.scoring import evaluate
+    from jaxres.api.splitting import split
+    from jaxres.api.variables import average, cast, diff, drop, graft, rename, restore, select
     from jaxres.data.images import read_image
     from jaxres.model import Model
     from jaxres.surgery.fold import fold_batch_norm
     from jaxres.surgery.head import cut, replace_head
     from jaxres.surgery.stem import adapt_stem
-    from jaxres.workflows.exporting import export
-    from jaxres.workflows.finetuning import finetune, train
-    from jaxres.workflows.models import create, from_module, load, save
-    from jaxres.workflows.own_loop import make_step
-    from jaxres.workflows.predicting import predict
-    from jaxres.workflows.pruning import prune
-    from jaxres.workflows.reading import read_tensors
-    from jaxres.workflows.reports import report
-    from jaxres.workflows.scoring import evaluate
-    from jaxres.workflows.splitting import split
-    from jaxres.workflows.variables import average, cast, diff, drop, graft, rename, restore, select
 
 _HOMES = {
     "data.images": ("read_image",),
@@ -34,17 +34,17 @@ _HOMES = {
     "surgery.fold": ("fold_batch_norm",),
     "surgery.head": ("cut", "replace_head"),
     "surgery.stem": ("adapt_stem",),
-    "workflows.exporting": ("export",),
-    "workflows.finetuning": ("finetune", "train"),
-    "workflows.models": ("create", "from_module", "load", "save"),
-    "workflows.own_loop": ("make_step",),
-    "workflows.predicting": ("predict",),
-    "workflows.pruning": ("prune",),
-    "workflows.reading": ("read_tensors",),
-    "workflows.reports": ("report",),
-    "workflows.scoring": ("evaluate",),
-    "workflows.splitting": ("split",),
-    "workflows.variables": ("average", "cast", "diff", "drop", "graft", "rename", "restore", "select"),
+    "api.exporting": ("export",),
+    "api.finetuning": ("finetune", "train"),
+    "api.models": ("create", "from_module", "load", "save"),
+    "api.own_loop": ("make_step",),
+    "api.predicting": ("predict",),
+    "api.pruning": ("prune",),
+    "api.reading": ("read_tensors",),
+    "api.reports": ("report",),
+    "api.scoring": ("evaluate",),
+    "api.splitting": ("split",),
+    "api.variables": ("average", "cast", "diff", "drop", "graft", "rename", "restore", "select"),
 }
 
 __all__ = [

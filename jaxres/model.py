@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres import backends, settings, tables
+from jaxres import backends, layers, settings, tables
 from jaxres.errors import JaxresError
 from jaxres.graph import calling, weights
 from jaxres.graph.graph import Graph
@@ -156,6 +156,11 @@ class Model:
 def names_of(model: Model) -> list[str]:
     """The class names, or else the classes' numbers."""
     return model.classes or [str(index) for index in range(model.num_classes)]
+
+
+def takes_any_size(model: Model) -> bool:
+    """Whether the network is known to run on images of other sizes than its own."""
+    return bool(model.graph and not any(isinstance(node.layer, layers.Flatten) for node in model.graph.nodes))
 
 
 def graph_of(model: Any, action: str) -> Graph:

@@ -93,6 +93,17 @@ class Settings(pydantic.BaseModel):
         settings: Self = check(cls, own)
         return settings
 
+    @classmethod
+    def only(cls, keywords: Mapping[str, Any]) -> Self:
+        """The group's settings among keywords that may hold nothing else."""
+        refuse_unknown(keywords, cls)
+        return cls.of(keywords)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were not left to their defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
 
 def refuse_unknown(keywords: Mapping[str, Any], *groups: type[Settings]) -> None:
     """Refuses a keyword that belongs to none of the groups."""
@@ -132,14 +143,8 @@ class Hints(Settings):
     )
     prefix: str | None = option(None, "TEXT", "where a file holds several networks, the prefix of one")
 
-    @classmethod
-    def only(cls, keywords: Mapping[str, Any]) -> "Hints":
-        """The hints among keywords that may hold nothing else."""
-        refuse_unknown(keywords, cls)
-        return cls.of(keywords)
 
-
-class Layout(Settings):
+class DataOptions(Settings):
     """Where a list, a table or a TFDS set has its images and labels."""
 
     root: PathText | None = option(
@@ -177,10 +182,12 @@ class Pruning(Settings):
         None, "FRACTION", "share of the MACs to keep, taken where they matter least"
     )
     params: Annotated[float, Field(gt=0, le=1)] | None = option(
-        None, "FRACTION", "the same for the parameters"
+        None, "FRACTION", "share of the parameters to keep, taken where they matter least"
     )
     leave: Patterns = option((), "PATH", "layers that keep all their outputs, as do those tied to them")
-    multiple: Count | None = option(None, "N", "round widths to this (default: 16, and less below 64)")
+    multiple: Count | None = option(
+        None, "N", "make widths multiples of this (default: 16, or less for a layer under 64 wide)"
+    )
     criterion: Annotated[Literal["l1", "fisher"], LowerCase] | None = option(
         None, "l1|fisher", "the filters' size, or their effect on the data (default: fisher with --data)"
     )
@@ -216,9 +223,14 @@ class Splitting(Settings):
         "softmax", "softmax|simplex", "train the assignments' logits, or the assignments themselves"
     )
     gammas: Annotated[tuple[NotNegative, ...], Listed, Field(min_length=3, max_length=3)] | None = option(
-        None, "X", "weights of overlap, weight split and uniformity (default: from the network)"
+        None,
+        "X",
+        "three weights in the loss while grouping: against a channel being in several groups, against connections "
+        "between groups, and against groups of unequal size (default: chosen from the network, and printed)",
     )
-    weighted: bool = option(True, "", "push the least split layers hardest")
+    weighted: bool = option(
+        True, "", "while grouping, penalise most the layers with the most connections between groups"
+    )
     freeze_scale: bool = option(True, "", "keep the scales of the split stages' norms while grouping")
     boost: Positive = option(2.0, "X", "multiply the rate of the split layers")
     group_epochs: Positive | None = option(None, "N", "passes for learning the groups (default: --epochs)")

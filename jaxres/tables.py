@@ -4,7 +4,8 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_SHARES = ("miou", "accuracy", "map", "f1", "top1", "top5")
+from jaxres import metrics
+
 Rows = Sequence[Sequence[object]]
 
 
@@ -20,23 +21,16 @@ def as_text(rows: Rows) -> str:
     )
 
 
-def scores(metrics: Mapping[str, Any]) -> str:
-    """Evaluation metrics in one line."""
-    skipped = f"; {metrics['skipped']:,} unreadable images skipped" if metrics.get("skipped") else ""
-    shares = ", ".join(f"{name} {metrics[name]:.2%}" for name in _SHARES if name in metrics)
-    return f"{shares}, loss {metrics['loss']:.4f} on {metrics['count']:,} images{skipped}"
-
-
 def comparison(surgery: Mapping[str, Any]) -> list[list[str]]:
     """A table of a model's cost and score at each stage of surgery, under a header."""
     stages = surgery["stages"]
-    main = [name for name in ("miou", "map", "top1") if name in stages["before"]][:1]
-    formats = {"params": "{:,}", "macs": "{:,}", "latency_ms": "{:.2f}"} | dict.fromkeys(main, "{:.2%}")
-    rows = [
-        [stage, *(form.format(facts[name]) if name in facts else "" for name, form in formats.items())]
-        for stage, facts in stages.items()
+    shown = [
+        metrics.Metric(name, format=form)
+        for name, form in (("params", ","), ("macs", ","), ("latency_ms", ".2f"))
     ]
-    return [["", "params", "MACs", "ms an image", *main], *rows]
+    shown += metrics.leading(metrics.stored(surgery), stages["before"])
+    header = ["", "params", "MACs", "ms an image", *(metric.name for metric in shown[3:])]
+    return [header, *([stage, *(metric.shown(facts) for metric in shown)] for stage, facts in stages.items())]
 
 
 def as_html(caption: str, rows: Rows) -> str:

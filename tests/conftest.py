@@ -24,7 +24,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 import hypothesis
 import numpy as np
 import pytest
-import support
+from helpers import support
 
 import jaxres
 

@@ -12,12 +12,12 @@ import numpy as np
 import optax
 import orbax.checkpoint
 import pytest
-from support import QUICK
+from helpers.support import QUICK
 
 import jaxres
+from jaxres.api import finetuning
 from jaxres.architectures import catalog
 from jaxres.cli import main
-from jaxres.workflows import finetuning
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {

@@ -5,7 +5,7 @@ import pathlib
 import jupytext
 import nbclient
 import pytest
-from support import tiny_model
+from helpers.support import tiny_model
 
 import jaxres
 

@@ -1,23 +1,26 @@
 """What later releases must keep: the public surface, and the stored format.
 
-tests/stored/v1 holds a model of random weights, a run of it on noise, and ONNX Runtime's logits for both.
-Never write it again.
+tests/stored/v1 was written by 823bf47: a model of random weights, a run of it on noise, and ONNX Runtime's logits
+for both; a pruning run and an unfinished run; and in expected.json, the scores that it gave them. Never write it again.
 """
 
 import dataclasses
 import inspect
+import json
 import pathlib
 import shutil
 
 import numpy as np
 import pytest
-from support import assert_close, gap, images
+from helpers.support import assert_close, gap, images
 
 import jaxres
-from jaxres.cli import main
+from jaxres.cli.flags import parser_of
+from jaxres.cli.table import COMMANDS
+from jaxres.recipes import defaults
+from jaxres.runs.run import Run
 from jaxres.surgery.report import RestoreReport
-from jaxres.workflows.own_loop import Step
-from jaxres.workflows.runs import Run
+from jaxres.training.step import Step
 
 HERE = pathlib.Path(__file__).parent
 STORED = HERE / "stored/v1"
@@ -29,6 +32,9 @@ MEMBERS = {
     RestoreReport: "__getitem__ counts rows notes",
 }
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 16, 16, 3), "u1"), list("abcd") * 4
+AGES = np.random.default_rng(1).integers(0, 256, (60, 16, 16, 3), "u1"), 20 + 3 * (np.arange(60) % 12)
+UNFINISHED = {"epochs": 2, "batch_size": 8, "freeze": ["stem"], "seed": 3}
+EXPECTED = json.loads((STORED / "expected.json").read_text())
 RUN = {
     "max_steps": 4,
     "batch_size": 8,
@@ -60,8 +66,8 @@ def surface():
         for name in names.split():
             own = None if name in fields else getattr(kind, name)
             yield f"{kind.__name__}.{name}" + (signature(own) if inspect.isfunction(own) else "")
-    for command in main._COMMANDS:
-        flags = sorted(main._command_parser(command)._option_string_actions)
+    for command in COMMANDS:
+        flags = sorted(parser_of(command)._option_string_actions)
         yield f"jaxres {command} {' '.join(flags)}"
 
 
@@ -83,3 +89,34 @@ def test_a_stored_run_is_known_again_resumes_and_gives_its_page(tmp_path, capsys
     run = jaxres.finetune(STORED / "model", NOISE, out=out, **RUN)
     assert "from step 2 of 4" in capsys.readouterr().err
     assert_close(run.model, jaxres.load(STORED / "run"), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["model", "pruned"])
+def test_a_stored_folder_gets_the_scores_that_it_got(name):
+    found, expected = jaxres.evaluate(STORED / name, NOISE), EXPECTED["evaluate"][name]
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_unfinished_run_resumes_with_its_own_recipe_and_hold_out(tmp_path, monkeypatch):
+    out, expected = shutil.copytree(STORED / "unfinished", tmp_path / "run"), EXPECTED["resumed"]
+    assert "not finished" in pathlib.Path(jaxres.report(out, out=tmp_path / "page.html")).read_text()
+    with pytest.raises(jaxres.JaxresError, match=r"differs in --epochs \(was 2.0, now 3.0\)\."):
+        jaxres.finetune(STORED / "model", AGES, out=out, **UNFINISHED | {"epochs": 3})
+    monkeypatch.setattr(defaults, "FINETUNE", defaults.FINETUNE | {"optimizer": "sgd", "warmup": 0.5})
+    monkeypatch.setattr(defaults, "NEW_HEAD_RATE", 1.0)
+    (record,) = jaxres.finetune(STORED / "model", AGES, out=out, **UNFINISHED).history
+    rates = [json.loads(line)["lr"] for line in (out / "steps.jsonl").read_text().splitlines()]
+    assert rates == pytest.approx(expected["lr"])
+    val = expected["history"][0]["val"]
+    assert {key: record["val"][key] for key in val} == pytest.approx(val, rel=1e-4)
+
+
+def test_a_stored_pruning_run_is_known_again_and_gives_its_page(tmp_path, capsys):
+    out = shutil.copytree(STORED / "pruned", tmp_path / "run")
+    page = pathlib.Path(jaxres.report(out)).read_text()
+    assert all(text in page for text in ("<dd>37.50%</dd>", 'id="surgery"', 'id="confusion"', "Taken for"))
+    options = {"keep": 0.5, "max_steps": 4, "batch_size": 8, "val": NOISE}
+    assert_close(jaxres.prune(STORED / "model", NOISE, out=out, **options), jaxres.load(STORED / "pruned"), 0)
+    assert "already finished" in capsys.readouterr().err
+    with pytest.raises(jaxres.JaxresError, match=r"--keep \(was 0.5, now 0.6\)"):
+        jaxres.prune(STORED / "model", NOISE, out=out, **options | {"keep": 0.6})

@@ -1,12 +1,10 @@
 """jaxres's side of the benchmark. run.py starts it."""
 
 import contextlib
-import functools
 import json
 import resource
 import sys
 import time
-import types
 from typing import Any
 from unittest import mock
 
@@ -18,7 +16,7 @@ from worker import serve
 
 import jaxres
 from jaxres import backends
-from jaxres.training.loop import Plan
+from jaxres.training.step import Step
 
 UNTIMED, TIMED = 2, 4
 
@@ -62,13 +60,15 @@ def loop(name: str, batch: str, folder: str, rounds: str) -> None:
     found: dict[str, list[float]] = {"loop": [], "bare": []}
     starts: list[float] = []
 
-    def alone(step: Any, count: int, state: Any, *inputs: Any) -> Any:
+    update = Step.update
+
+    def alone(step: Step, count: int, state: Any, *inputs: Any) -> Any:
         for _ in range(count):
-            state, metrics = step(state, *inputs)
+            state, metrics = update(step, state, *inputs)
             backends.wait_on_cpu(metrics)
         return jax.block_until_ready(state)
 
-    def by_turns(step: Any, state: Any, *inputs: Any) -> Any:
+    def by_turns(step: Step, state: Any, *inputs: Any) -> Any:
         starts.append(time.perf_counter())
         if len(starts) > UNTIMED + TIMED:
             found["loop"].append((starts[-1] - starts[UNTIMED]) / TIMED)
@@ -79,13 +79,10 @@ def loop(name: str, batch: str, folder: str, rounds: str) -> None:
             found["bare"].append((time.perf_counter() - began) / TIMED)
             if len(found["bare"]) == int(rounds):
                 raise InterruptedError
-        return step(state, *inputs)
-
-    def updater_at(plan: Plan, _: int) -> Any:
-        return types.SimpleNamespace(step=functools.partial(by_turns, plan.updater.step))
+        return update(step, state, *inputs)
 
     options: dict[str, Any] = {"size": 224, "batch_size": int(batch), "cache_gb": 0, "validate_every": 10**6}
-    with mock.patch.object(Plan, "updater_at", updater_at), contextlib.suppress(InterruptedError):
+    with mock.patch.object(Step, "update", by_turns), contextlib.suppress(InterruptedError):
         jaxres.finetune(f"timm/{name}.a1_in1k", folder, out="loop", quiet=True, **options)
     print(json.dumps(found))
 

@@ -28,7 +28,7 @@ Steps = tuple[Conv | str, ...]
 """Layers in a row. "max" is a 3x3 pool that halves the map, and "avg" is one that keeps its size."""
 
 
-class Layout(NamedTuple):
+class StagePlan(NamedTuple):
     """A stage: the branches of its entry, those of each residual block, and the factor on a residual."""
 
     entry: tuple[Steps, ...]
@@ -46,17 +46,17 @@ STEM: Steps = (
     "max",
 )
 STAGES = (
-    Layout(
+    StagePlan(
         entry=((Conv(96),), (Conv(48), Conv(64, 5)), (Conv(64), Conv(96, 3), Conv(96, 3)), ("avg", Conv(64))),
         block=((Conv(32),), (Conv(32), Conv(32, 3)), (Conv(32), Conv(48, 3), Conv(64, 3))),
         scale=0.17,
     ),
-    Layout(
+    StagePlan(
         entry=((_halve(384),), (Conv(256), Conv(256, 3), _halve(384)), ("max",)),
         block=((Conv(192),), (Conv(128), Conv(160, (1, 7)), Conv(192, (7, 1)))),
         scale=0.1,
     ),
-    Layout(
+    StagePlan(
         entry=(
             (Conv(256), _halve(384)),
             (Conv(256), _halve(288)),
@@ -127,7 +127,7 @@ class Block(nn.Module):
 class Stage(nn.Module):
     """An entry and residual blocks. The network's very last block is neither scaled nor activated."""
 
-    layout: Layout
+    layout: StagePlan
     depth: int
     last: bool
     style: Style

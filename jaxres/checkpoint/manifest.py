@@ -8,7 +8,7 @@ from jaxres.checkpoint.arrays import DamagedError
 from jaxres.errors import JaxresError
 from jaxres.version import __version__
 
-VERSION = 1
+VERSION = 2
 
 
 def write(path: files.Path, contents: Mapping[str, Any]) -> None:
@@ -37,7 +37,7 @@ def read(path: files.Path) -> dict[str, Any]:
         contents = files.parse_json(data, path)
     except JaxresError as error:
         raise DamagedError(str(error)) from error
-    if contents.get("version") != VERSION:
+    if contents.get("version") not in range(1, VERSION + 1):
         raise JaxresError(
             f"{path} has format version {contents.get('version')}, written by jaxres {contents.get('jaxres')}. "
             f"This is jaxres {__version__}, which reads up to version {VERSION}. Upgrade jaxres."

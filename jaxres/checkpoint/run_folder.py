@@ -57,9 +57,9 @@ class RunFolder:
         """What `begin` wrote."""
         return manifest.read(self.path / MANIFEST)
 
-    def begin(self, identity: Mapping[str, Any], about: Mapping[str, Any]) -> None:
+    def begin(self, about: Mapping[str, Any]) -> None:
         """Marks the folder as a new run."""
-        manifest.write(self.path / MANIFEST, {"identity": identity, **about})
+        manifest.write(self.path / MANIFEST, about)
 
     def save(self, model: Model, state: Mapping[str, Any], progress: Mapping[str, Any], keep: int) -> None:
         """Writes a checkpoint, then removes all but the newest `keep` and the best models that they name."""

@@ -1,1 +1,1 @@
-"""The `jaxres` command: thin layers over the workflows."""
+"""The `jaxres` command: a thin layer over the public calls."""

@@ -9,21 +9,22 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jaxres
-from jaxres import backends, console, tables
-from jaxres.cli import flags
+from jaxres import console, metrics, tables
+from jaxres.api import inspection
+from jaxres.cli.table import COMMANDS
 from jaxres.errors import JaxresError, some
+from jaxres.recipes import text as option_text
 from jaxres.settings import Hints
-from jaxres.workflows import inspection, options
 
 if TYPE_CHECKING:
-    from jaxres.workflows.runs import Run
+    from jaxres.runs.run import Run
 
 Result = tuple[dict[str, Any], str | Iterable[str]]
 _MOST_TENSORS_UNASKED = 20
 
 
 def demo(out: str, **more: Any) -> Result:
-    from jaxres.workflows.demo import demo
+    from jaxres.api.demo import demo
 
     return _of_run(demo(out, **more))
 
@@ -37,7 +38,7 @@ def train(**arguments: Any) -> Result:
 
 
 def prune(source: str, **more: Any) -> Result:
-    from jaxres.workflows import pruning
+    from jaxres.api import pruning
 
     return _of_surgery(pruning.pruned(source, more)[1])
 
@@ -47,26 +48,30 @@ def split(source: str, **more: Any) -> Result:
 
 
 def evaluate(source: str, data: str, **more: Any) -> Result:
-    metrics = jaxres.evaluate(source, data, **more)
-    by_class = [(name, "-" if iou is None else f"{iou:6.1%}") for name, iou in metrics.get("iou", {}).items()]
-    return metrics, tables.scores(metrics) + (
-        f"\n\n{tables.as_text([('class', 'IoU'), *by_class])}" * bool(by_class)
-    )
+    from jaxres.api import scoring
+
+    task, *_, scored = scoring.score(source, data, more)
+    text = metrics.line([*task.metrics, metrics.LOSS], scored.scores)
+    if by_class := scored.scores.get("iou"):
+        rows = [(name, "-" if iou is None else f"{iou:6.1%}") for name, iou in by_class.items()]
+        text += f"\n\n{tables.as_text([('class', 'IoU'), *rows])}"
+    return scored.scores, text
 
 
 def predict(source: str, images: list[str], **more: Any) -> Result:
     """The predictions wait in a file, so that memory stays bounded and an error leaves no half a result."""
-    from jaxres.workflows import predicting
+    from jaxres.api import predicting
 
     spool, count, width = tempfile.TemporaryFile("w+"), 0, 0  # noqa: SIM115 - It lives until it is printed.
-    weakref.finalize(predictions := (json.loads(line) for line in spool), spool.close)
-    for found in predicting.predictions(source, images, more, "predictions", backends.prepare_process):
-        spool.write(json.dumps(found) + "\n")
+    weakref.finalize(rows := (json.loads(line) for line in spool), spool.close)
+    predictions = (found for found, _ in rows)
+    for task, found in predicting.predictions(source, images, more, as_command=True):
+        spool.write(json.dumps([found, task.line(found) if len(found) > 1 else ""]) + "\n")
         count, width = count + 1, max(width, len(found["image"]))
     spool.seek(0)
     if written := [more[name] for name in ("csv", "features") if name in more]:
         return {"predictions": predictions}, f"Wrote {count:,} rows to {' and '.join(written)}."
-    return {"predictions": predictions}, (_prediction(found, width) for found in predictions)
+    return {"predictions": predictions}, (f"{found['image'].ljust(width)}  {line}" for found, line in rows)
 
 
 def report(run: str, **more: Any) -> Result:
@@ -123,10 +128,12 @@ def convert(source: str, out: str, overwrite: bool = False, **hints: Any) -> Res
 
 
 def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    in_file = options.read_config(arguments["config"]) if "config" in arguments else {}
+    in_file = option_text.read_config(arguments["config"]) if "config" in arguments else {}
     for name, shown in (("data", "DATA"), ("out", "--out")):
         if not arguments.get(name) and not in_file.get(name):
-            raise JaxresError(f"{shown} is missing. The command is: {flags.USAGES[command]}")
+            raise JaxresError(
+                f"{shown} is missing. The command is: jaxres {command} {COMMANDS[command].usage}"
+            )
     return arguments
 
 
@@ -137,19 +144,10 @@ def _of_surgery(facts: dict[str, Any]) -> Result:
     )
 
 
-def _prediction(found: dict[str, Any], width: int) -> str:
-    if "mask" in found:
-        return f"{found['image'].ljust(width)}  {found['mask']}  {found['overlay']}"
-    shown = found.get("top") or found.get("labels") or [found]
-    return "  ".join(
-        [found["image"].ljust(width), *(f"{one['probability']:6.1%}  {one['label']}" for one in shown)]
-    )
-
-
 def _of_run(run: "Run") -> Result:
-    metrics = run.metrics
+    scores = run.metrics
     text = (
-        f"Best model, from step {metrics['best_step']} of {metrics['steps']}: {tables.scores(metrics)}.\n"
-        f"It took {console.clock(metrics['seconds'])}. Use it with: jaxres predict {shlex.quote(run.out)} IMAGE"
+        f"Best model, from step {scores['best_step']} of {scores['steps']}: {metrics.line(run.described, scores)}.\n"
+        f"It took {console.clock(scores['seconds'])}. Use it with: jaxres predict {shlex.quote(run.out)} IMAGE"
     )
-    return metrics | {"out": run.out}, text
+    return scores | {"out": run.out}, text

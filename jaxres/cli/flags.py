@@ -1,18 +1,15 @@
 """Flags from typed settings. Values stay text here; the settings check them, as they do keywords."""
 
 import argparse
+import re
 import types
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from jaxres import settings
+from jaxres.cli.table import COMMANDS, Argument
 from jaxres.errors import JaxresError, suggestion
-
-USAGES = {
-    "finetune": "jaxres finetune DATA [--from SOURCE] --out DIR",
-    "train": "jaxres train DATA --model NAME --out DIR",
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,27 +29,52 @@ class Parser(argparse.ArgumentParser):
         raise JaxresError(f"{message[0].upper()}{message[1:]}.{nearest} See `{self.prog} --help`.")
 
 
-def add(
-    parser: argparse.ArgumentParser, group: type[settings.Settings], leave_out: Collection[str] = ()
-) -> None:
-    """Adds a flag for each field, under the group's docstring."""
-    section = parser.add_argument_group((group.__doc__ or "").removesuffix("."))
+def parser_of(name: str) -> Parser:
+    """A command's parser. Its help has the usual flags first, and then each group under its docstring."""
+    command = COMMANDS[name]
+    parser = Parser(
+        prog=f"jaxres {name}",
+        usage=command.usage and f"jaxres {name} {command.usage} [options]",
+        description=f"{command.summary[0].upper()}{command.summary[1:]}.\n\n  jaxres {name} {command.example}",
+        epilog=command.epilog,
+        add_help=False,
+    )
+    usual, general = (
+        parser.add_argument_group("Most runs need only these"),
+        parser.add_argument_group("General"),
+    )
+    arguments = {
+        flag: (general if flag.startswith("-") else parser, more) for flag, more in command.arguments
+    }
+    for group in command.groups:
+        section = parser.add_argument_group((group.__doc__ or "").removesuffix("."))
+        arguments |= {flag: (section, more) for flag, more in _flags(group, scratch=name == "train")}
+    for flag in command.usual:
+        usual.add_argument(flag, **arguments.pop(flag)[1])
+    for flag, (place, more) in arguments.items():
+        place.add_argument(flag, **more)
+    general.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    general.add_argument("--quiet", action="store_true", help="print no progress or notices")
+    general.add_argument("-h", "--help", action="help", help="show this help")
+    return parser
+
+
+def _flags(group: type[settings.Settings], scratch: bool) -> Iterator[Argument]:
     for name, field in group.model_fields.items():
-        if name in leave_out:
-            continue
         kinds, default = set(_kinds(field.annotation)), field.default
-        shown = (
-            ("on" if default is True else default) if (default and default != 1) or default is True else None
-        )
-        shown = " ".join(map(str, shown)) if isinstance(shown, tuple) else shown
-        arguments: dict[str, Any] = {"help": f"{field.description}{f' (default: {shown})' if shown else ''}"}
+        description = re.sub(r"\{(.*?)\|(.*?)\}", r"\2" if scratch else r"\1", field.description or "")
+        if default is True:
+            description += " (default: on)"
+        elif default and default != 1:
+            description += (
+                f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+            )
+        more: dict[str, Any] = {"metavar": field.title}
         if bool in kinds:
-            arguments["action"] = argparse.BooleanOptionalAction if default is not False else "store_true"
+            more = {"action": "store_true" if default is False else argparse.BooleanOptionalAction}
         elif kinds & {dict, ...}:
-            arguments |= {"metavar": field.title, "nargs": "+", "action": "extend"}
-        else:
-            arguments["metavar"] = field.title
-        section.add_argument(settings.flag(name), **arguments)
+            more |= {"nargs": "+", "action": "extend"}
+        yield settings.flag(name), more | {"help": description}
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """The commands and their arguments. Nothing heavy is imported until one runs."""
 
-import argparse
 import atexit
 import contextlib
 import gc
@@ -14,49 +13,9 @@ from typing import Any
 
 from jaxres import console
 from jaxres.cli import flags
+from jaxres.cli.table import COMMANDS
 from jaxres.errors import HostLostError, JaxresError, suggestion
-from jaxres.settings import Hints, Inference, Layout, Predicting, Pruning, Splitting
-from jaxres.training import config
 from jaxres.version import __version__
-
-_SOURCE = "a hub id, a checkpoint file or folder, or a run folder"
-_DATA = "class/image folders, images/ and masks/, a folder with train and val, a list file, a CSV, or tfds:NAME[:SPLIT]"
-_PATHS = """
-A PATH looks like stem/conv/kernel, stage3/block0 or head, and selects all below it. * matches within a
-segment, ** across segments, and re: starts a regular expression. `jaxres inspect SOURCE` lists the parts.
-"""
-_RETRAINING = """
-The defaults shown are finetune's. Here the whole model is the teacher, with --distill 0.9 --temperature 4, no label
-smoothing and a higher rate. docs/pruning.md lists them all.
-"""
-_COMMANDS = {
-    "demo": ("fine-tune ResNet-18 on handwritten digits, as a first run", ""),
-    "finetune": (
-        "give a model a new head and train it; the same command again resumes",
-        "flowers/ --from timm/resnet18.a1_in1k --out runs/flowers",
-    ),
-    "train": (
-        "train a network from scratch, with the same options",
-        "train.txt --val val.txt --model resnet18 --out runs/r18",
-    ),
-    "evaluate": ("score a model on labelled images", "runs/flowers flowers/val"),
-    "predict": ("name the class of each image, or write its mask", "runs/flowers rose.jpg more-photos/"),
-    "inspect": ("show what a checkpoint holds", "timm/resnet50.a1_in1k"),
-    "diff": ("show what differs between two checkpoints", "timm/resnet18.a1_in1k runs/flowers"),
-    "convert": (
-        "save any checkpoint as a jaxres folder, safetensors or ONNX",
-        "microsoft/resnet-50 models/resnet50",
-    ),
-    "prune": (
-        "cut channels from any network, and with --data retrain it",
-        "runs/flowers --macs 0.5 --data flowers/ --out runs/small",
-    ),
-    "split": (
-        "find groups of classes, and cut the upper layers into a branch for each",
-        "runs/cifar cifar10/ --groups 1-2-2 --out runs/tree",
-    ),
-    "report": ("write a run's HTML page again, or that of a run in progress", "runs/flowers"),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,8 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from jaxres import backends
             from jaxres.cli import commands
 
-        takes_steps = name in ("demo", "finetune", "train", "split", "evaluate")
-        if takes_steps or (name == "prune" and arguments.get("data")):
+        if COMMANDS[name].takes_steps:
             backends.prepare_process()
         _silence_orbax()
         with console.quiet(quiet), _stdout_to_stderr():
@@ -92,13 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
-    if argv and argv[0] in _COMMANDS:
-        return argv[0], vars(_command_parser(argv[0]).parse_intermixed_args(argv[1:]))
+    if argv and argv[0] in COMMANDS:
+        return argv[0], vars(flags.parser_of(argv[0]).parse_intermixed_args(argv[1:]))
     if argv and not argv[0].startswith("-"):
-        raise JaxresError(
-            f"Unknown command '{argv[0]}'.{suggestion(argv[0], _COMMANDS)} See `jaxres --help`."
-        )
-    listed = "\n".join(f"  {name:10}{summary}" for name, (summary, _) in _COMMANDS.items())
+        raise JaxresError(f"Unknown command '{argv[0]}'.{suggestion(argv[0], COMMANDS)} See `jaxres --help`.")
+    listed = "\n".join(f"  {name:10}{command.summary}" for name, command in COMMANDS.items())
     parser = flags.Parser(
         prog="jaxres",
         usage="jaxres COMMAND ...",
@@ -108,73 +64,6 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     parser.add_argument("--version", action="version", version=f"jaxres {__version__}")
     parser.parse_args(argv or ["--help"])
     raise JaxresError("Name a command. See `jaxres --help`.")
-
-
-def _command_parser(name: str) -> argparse.ArgumentParser:
-    summary, example = _COMMANDS[name]
-    description = f"{summary[0].upper()}{summary[1:]}.\n\n  jaxres {name} {example}"
-    parser = flags.Parser(
-        prog=f"jaxres {name}",
-        description=description,
-        epilog=_PATHS * (name in ("finetune", "train", "prune", "split"))
-        + _RETRAINING * (name in ("prune", "split")),
-    )
-    add = parser.add_argument
-    if name == "demo":
-        add("--out", metavar="DIR", default="runs/demo", help="the run's folder (default: runs/demo)")
-    elif name == "report":
-        add("run", metavar="RUN", help="the run's folder")
-        add("--out", metavar="FILE", help="where to write the page (default: RUN/report.html)")
-        add("--data", metavar="DATA", help="score the best model on this, in place of the validation set")
-        flags.add(parser, Layout)
-    elif name in ("finetune", "train"):
-        parser.usage = f"{flags.USAGES[name]} [options]"
-        add("data", metavar="DATA", nargs="?", default=None, help=_DATA)
-        shown = f"{_SOURCE} (default: {config.DEFAULT_SOURCE})" if name == "finetune" else argparse.SUPPRESS
-        add("--from", dest="source", metavar="SOURCE", help=shown)
-        add("--out", metavar="DIR", help="the run's folder")
-        add("--config", metavar="FILE", help="YAML or JSON with any of these options; flags win")
-        for group in config.GROUPS:
-            flags.add(parser, group, config.PYTHON_ONLY)
-    else:
-        add("source", metavar="SOURCE", help=_SOURCE)
-    if name == "prune":
-        parser.usage = (
-            "jaxres prune SOURCE --out DIR (--keep FRACTION | --macs FRACTION) [--data DATA] [options]"
-        )
-        add("--out", metavar="DIR", required=True, help="the folder of the new model, or of its run")
-        add("--data", metavar="DATA", help="score, mend and retrain on this; --epochs 0 only mends")
-        flags.add(parser, Pruning)
-    elif name == "split":
-        parser.usage = "jaxres split SOURCE DATA --groups 1-2-2 --out DIR [options]"
-        add("data", metavar="DATA", nargs="?", default=None, help=_DATA)
-        add("--out", metavar="DIR", required=True, help="the run's folder")
-        flags.add(parser, Splitting)
-    if name in ("prune", "split"):
-        add("--config", metavar="FILE", help="YAML or JSON with any of these options; flags win")
-        for group in config.GROUPS[1:]:
-            flags.add(parser, group, config.PYTHON_ONLY)
-    elif name == "evaluate":
-        add("data", metavar="DATA", help=_DATA)
-        flags.add(parser, Layout)
-    elif name == "predict":
-        add("images", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched to any depth")
-        flags.add(parser, Predicting)
-    elif name == "inspect":
-        add("--tensors", action="store_true", help="list every tensor")
-    elif name == "diff":
-        add("other", metavar="SOURCE", help="the checkpoint to compare it with")
-    elif name == "convert":
-        add("out", metavar="OUT", help="a new folder, a .safetensors file or an .onnx file")
-    if name in ("demo", "convert", "report"):
-        add("--overwrite", action="store_true", help="replace the file, or what jaxres wrote in the folder")
-    if name in ("evaluate", "predict"):
-        flags.add(parser, Inference)
-    if name not in ("demo", "report"):
-        flags.add(parser, Hints)
-    add("--json", action="store_true", help="print the result as one JSON object")
-    add("--quiet", action="store_true", help="print no progress or notices")
-    return parser
 
 
 @contextlib.contextmanager

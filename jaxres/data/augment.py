@@ -9,6 +9,8 @@ from jaxres.data import colour
 from jaxres.preprocessing import Box, Preprocessing
 
 _ASPECTS = (3 / 4, 4 / 3)
+_SMALL_CROP = 0.35
+"""Images are read for crops at least this small, as they are read before the default area is chosen from them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +36,16 @@ class Augmentation:
     erase: float = 0.0
 
     @property
-    def short_side(self) -> int:
-        """The resolution above which a source image adds no detail to the smallest crop."""
-        return math.ceil(max(self.size) / math.sqrt(self.min_area))
+    def short_side(self) -> int | None:
+        """The resolution above which a source image adds no detail to the smallest crop.
+
+        It is None without a random crop: the image is then fitted as for evaluation, which reducing would blur.
+        """
+        return (
+            None
+            if self.min_area == 1
+            else math.ceil(max(self.size) / math.sqrt(min(self.min_area, _SMALL_CROP)))
+        )
 
     def __call__(
         self, pixels: np.ndarray, preprocessing: Preprocessing, rng: np.random.Generator

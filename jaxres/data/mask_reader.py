@@ -3,50 +3,65 @@
 import dataclasses
 import math
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from jaxres.data import images, masks
+from jaxres.data import images
 from jaxres.data.augment import Augmentation
-from jaxres.data.masks import IGNORE, Masked
 from jaxres.data.reader import Budget, Reader
 from jaxres.errors import JaxresError
 from jaxres.preprocessing import Preprocessing
+
+IGNORE = 255
 
 
 class MaskReader(Reader):
     """Gives an image at the model's size, with its mask as a last band."""
 
-    def __init__(self, examples: Masked, preprocessing: Preprocessing, budget: Budget | None = None) -> None:
-        super().__init__(examples.fetch, preprocessing.whole(), None, budget)
-        self._examples = examples
+    def __init__(
+        self,
+        fetch: Callable[[str], images.Stored],
+        mask: Callable[[str], np.ndarray],
+        largest_size: Callable[[], Any],
+        preprocessing: Preprocessing,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(fetch, preprocessing.whole(), None, budget)
+        self._mask, self._largest_size = mask, largest_size
 
-    def example(self, pixels: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
+    def example(self, pixels: np.ndarray, label: Any) -> dict[str, Any]:
         return {"image": pixels[..., :-1], "label": pixels[..., -1]}
 
     def _read(self, name: str) -> tuple[np.ndarray, int, int]:
-        data, mask = self._fetch(name), self._examples.mask(name)
+        data, mask = self._fetch(name), self._mask(name)
         decoded = images.decode(data, name, self.preprocessing.channels == "raw")
         if decoded.shape[:2] != mask.shape:
             raise JaxresError(
                 f"{name} is {decoded.shape[0]}x{decoded.shape[1]} and its mask {mask.shape[0]}x{mask.shape[1]}. "
                 "Give them one size; resize a mask only by nearest neighbour."
             )
-        both = np.dstack([self._prepare(decoded, name), masks.resized(mask, self.preprocessing.size)])
+        both = np.dstack([self._prepare(decoded, name), resized(mask, self.preprocessing.size)])
         return both, zlib.crc32(mask.tobytes(), zlib.crc32(decoded.tobytes())), min(mask.shape)
 
-
-class ScoringMaskReader(MaskReader):
-    """Gives what is scored: also the mask at its own size, in the corner of one that fits every mask of the set."""
-
-    def scored(self, name: str | None, label: np.ndarray) -> dict[str, np.ndarray]:
-        pixels, (height, width) = self(name) if name else None, self._examples.sizes.max(0)
-        mask = np.full((height, width), IGNORE, np.uint8)
-        own = mask if pixels is None or not name else self._examples.mask(name)
+    def scored(self, name: str | None, label: Any) -> dict[str, Any]:
+        """The mask is at its own size, in the corner of one that fits every mask of the set."""
+        pixels, mask = self(name) if name else None, np.full(self._largest_size(), IGNORE, np.uint8)
+        own = mask if pixels is None or not name else self._mask(name)
         mask[: own.shape[0], : own.shape[1]] = own
         image = self._blank() if pixels is None else pixels[..., :-1]
         extent, weight = np.array(own.shape, np.int32), np.float32(pixels is not None)
         return {"image": image, "label": mask, "extent": extent, "weight": np.asarray(weight)}
+
+
+def resized(mask: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """At another (height, width). Each pixel takes the class at its centre."""
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(size, mask.shape, strict=True)
+    )
+    found: np.ndarray = mask[rows][:, columns]
+    return found
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

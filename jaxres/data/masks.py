@@ -4,15 +4,20 @@ import dataclasses
 import functools
 import io
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from jaxres.data import images, labels
-from jaxres.data.examples import Examples
+from jaxres.data import images
+from jaxres.data.augment import Augmentation
+from jaxres.data.classified import Classified, are_indices
+from jaxres.data.dataset import Dataset
+from jaxres.data.mask_reader import IGNORE, MaskReader
+from jaxres.data.reader import Budget, Reader
 from jaxres.errors import JaxresError, brief
+from jaxres.preprocessing import Preprocessing
 
-IGNORE = 255
 _UNKNOWN = -1
 _MOST_COUNTED = 500
 
@@ -44,17 +49,8 @@ def _opened(data: bytes, name: str) -> Image.Image:
         raise images.BadImageError(name, "its mask is not a PNG, BMP, GIF or TIFF file") from error
 
 
-def resized(mask: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """At another (height, width). Each pixel takes the class at its centre."""
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(size, mask.shape, strict=True)
-    )
-    found: np.ndarray = mask[rows][:, columns]
-    return found
-
-
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Masked(Examples):
+class Masked(Classified):
     """Images with masks. `labels` are all 0.
 
     Attributes:
@@ -83,8 +79,32 @@ class Masked(Examples):
         )
         table = _table(len(classes), named)
         return cls(
-            origin, names, np.zeros(len(names), np.int32), classes, fetch, True, stored=stored, table=table
+            origin, names, fetch, np.zeros(len(names), np.int32), classes, True, stored=stored, table=table
         )
+
+    @property
+    def kind(self) -> str:
+        return "segmentation"
+
+    def for_training(self) -> Dataset:
+        if np.count_nonzero(self.counts()) < 2:
+            raise JaxresError(
+                f"The masks of {self.origin} have only one class, as 255 marks pixels to ignore. If it is your "
+                "foreground, save it as 1."
+            )
+        return self
+
+    def numbered_like(self, train: Any) -> Dataset:
+        """A validation set need not have its own classes.txt."""
+        return self.numbered(train.classes) if are_indices(self.classes) else super().numbered_like(train)
+
+    def reader(
+        self,
+        preprocessing: Preprocessing,
+        budget: Budget | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> Reader:
+        return MaskReader(self.fetch, self.mask, lambda: self.sizes.max(0), preprocessing, budget)
 
     def mask(self, name: str) -> np.ndarray:
         """An image's classes, at its own size."""
@@ -127,7 +147,7 @@ class Masked(Examples):
     def numbered(self, classes: list[str]) -> "Masked":
         """A set without names of its own under these. As with a classes.txt, the value after the last is ignored."""
         return dataclasses.replace(
-            self, classes=classes, table=_table(len(classes), not labels.are_indices(classes))
+            self, classes=classes, table=_table(len(classes), not are_indices(classes))
         )
 
     def relabelled(self, places: dict[str, int], classes: list[str]) -> "Masked":

@@ -3,6 +3,7 @@
 import threading
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -63,16 +64,15 @@ class Reader:
             self._cache[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
         return pixels, checksum, side
 
-    def example(self, pixels: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
+    def example(self, pixels: np.ndarray, label: Any) -> dict[str, Any]:
         """A row of a training batch, from what was read and augmented."""
         return {"image": pixels, "label": label}
 
-    def scored(self, name: str | None, label: np.ndarray) -> dict[str, np.ndarray]:
+    def scored(self, name: str | None, label: Any) -> dict[str, Any]:
         """A row of a batch to score. A broken image, or none, has weight 0."""
         pixels = None if name is None else self(name)
-        if pixels is None:
-            return {"image": self._blank(), "label": np.zeros_like(label), "weight": np.zeros((), np.float32)}
-        return {"image": pixels, "label": label, "weight": np.ones((), np.float32)}
+        image = self._blank() if pixels is None else pixels
+        return {"image": image, "label": label, "weight": np.float32(pixels is not None)}
 
     def report(self) -> None:
         """Names the images that were found broken since the last call."""

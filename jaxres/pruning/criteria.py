@@ -1,7 +1,7 @@
 """How much each unit of channels matters."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,6 @@ from jaxres.graph.graph import Graph, Node
 from jaxres.layers import options
 from jaxres.model import Model
 from jaxres.surgery import trees
-
-_TEMPERATURE = 4.0
 
 
 def l1(model: Model, coupling: Coupling) -> np.ndarray:
@@ -33,11 +31,17 @@ def l1(model: Model, coupling: Coupling) -> np.ndarray:
     return scores
 
 
-def fisher(model: Model, coupling: Coupling, batches: Sequence[np.ndarray], seed: int) -> np.ndarray:
+def fisher(
+    model: Model,
+    coupling: Coupling,
+    batches: Sequence[np.ndarray],
+    sensitivity: Callable[..., jax.Array],
+    seed: int,
+) -> np.ndarray:
     """How far the predictions would move without a unit: their divergence, to second order. It needs no labels.
 
     Every layer reads its input through a gate of ones, one for each image. The gates' gradients, along a random
-    direction that has the covariance of the softmax, give one draw of each unit's effect.
+    direction that the task's `sensitivity` shapes, give one draw of each unit's effect.
     """
     graph, gates = _gated(
         coupling.graph.slice({"logits": coupling.graph.trained_output}), model.preprocessing.size
@@ -51,12 +55,9 @@ def fisher(model: Model, coupling: Coupling, batches: Sequence[np.ndarray], seed
             images = model.preprocessing.ready(pixels)
             with options.using(how):
                 logits: Any = replay.Replay(graph).apply(variables, images, *ones, train=True)
-            shares = jax.lax.stop_gradient(jax.nn.softmax(logits / _TEMPERATURE))
-            noise = jax.random.normal(key, logits.shape)
-            if model.multi_label:
-                return jnp.sum(logits * noise)
-            noise *= jnp.sqrt(shares)
-            return jnp.sum(logits * (noise - shares * noise.sum(-1, keepdims=True)))
+            return jnp.sum(
+                logits * sensitivity(jax.lax.stop_gradient(logits), jax.random.normal(key, logits.shape))
+            )
 
         found: list[jax.Array] = jax.grad(moved)([jnp.ones((len(pixels), *graph.inputs[g])) for g in gates])
         return found

@@ -11,22 +11,24 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from flax import traverse_util
 from PIL import Image
 from tensorboardX.proto import event_pb2, summary_pb2
 
 from jaxres import files
+from jaxres.data.loader import Batch
 from jaxres.formats.tensorflow.table import checksum
 from jaxres.pictures import visible
 from jaxres.surgery import trees
-from jaxres.training import devices
-from jaxres.training.progress import Record, Watcher
+from jaxres.training.loop import Hook, Loop, Record
 
 _SECONDS_BETWEEN_WRITES = 10
 _LARGEST_FILE = 1 << 20
-_COLUMNS, _TILE = 4, 128
+_COLUMNS = 4
+_TILE = 128
 
 
-class EventLog(Watcher):
+class EventLog(Hook):
     """Logs every record's figures, and the augmented images of the first step and after each validation.
 
     At those steps it also logs what `pictures` draws from the variables by key: PNG in base64, by name.
@@ -37,26 +39,29 @@ class EventLog(Watcher):
         self._folder, self._wants_images, self._written = folder, True, time.monotonic()
         self._begin_file()
 
-    def start(self, step: int) -> None:
+    def start(self, loop: Loop) -> None:
         # This makes TensorBoard forget what a killed run logged after its last checkpoint.
-        self._add(step=step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+        self._add(
+            step=loop.steps_done + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        )
 
-    def before_step(self, step: int, images: np.ndarray, state: Any) -> None:
+    def before_step(self, loop: Loop, batch: Batch) -> None:
         if self._wants_images:
             self._wants_images = False
-            self._add_pictures(step, state, {"inputs": _sheet(images)})
+            self._add_pictures(loop.steps_done + 1, loop, {"inputs": _sheet(batch["image"])})
 
-    def after_last_step(self, step: int, state: Any) -> None:
+    def end(self, loop: Loop) -> None:
         if self._pictures:
-            self._add_pictures(step, state, {})
+            self._add_pictures(loop.steps_done, loop, {})
 
-    def record(self, record: Record) -> None:
+    def on_record(self, record: Record) -> None:
         part = "val" if "val" in record else "train"
+        # A score by class, such as `iou`, is a section of its own.
+        tags = traverse_util.flatten_dict(record[part], sep="/").items()
         figures = {
-            f"{part}/{name}": value for name, value in record[part].items() if name not in ("count", "iou")
-        }
-        figures |= {
-            f"iou/{name}": iou for name, iou in record[part].get("iou", {}).items() if iou is not None
+            name if "/" in name and part == "val" else f"{part}/{name}": value
+            for name, value in tags
+            if value is not None and name != "count"
         }
         figures |= {"train/lr": record["lr"]} if "lr" in record else {}
         values = [{"tag": tag, "simple_value": value} for tag, value in figures.items()]
@@ -73,8 +78,10 @@ class EventLog(Watcher):
         if len(self._data) > _LARGEST_FILE:
             self._begin_file()
 
-    def _add_pictures(self, step: int, state: Any, more: dict[str, bytes]) -> None:
-        drawn = self._pictures(trees.flatten(devices.fetch(state.variables))) if self._pictures else {}
+    def _add_pictures(self, step: int, loop: Loop, more: dict[str, bytes]) -> None:
+        drawn = (
+            self._pictures(trees.flatten(loop.parallel.fetch(loop.state.variables))) if self._pictures else {}
+        )
         shown = more | {f"groups/{name}": base64.b64decode(png) for name, png in drawn.items()}
         values = [{"tag": tag, "image": _image(png)} for tag, png in shown.items()]
         self._add(step=step, summary=summary_pb2.Summary(value=values))

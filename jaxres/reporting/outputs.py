@@ -1,9 +1,11 @@
-"""Predictions as CSV and features as .npy, written as they come. A file appears only when it is whole."""
+"""Predictions as CSV, features as .npy, and the places of pictures. A file appears only when it is whole."""
 
+import collections
 import contextlib
 import csv
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,9 @@ def table(path: files.Path, overwrite: bool) -> Iterator[Callable[[dict[str, Any
 
         def add(prediction: dict[str, Any]) -> None:
             nonlocal started
-            row = {key: value for key, value in prediction.items() if not isinstance(value, list)}
+            row = {
+                key: value for key, value in prediction.items() if not isinstance(value, list | np.ndarray)
+            }
             for place, other in enumerate(prediction.get("top", ())[1:], 2):
                 row |= {f"{key}_{place}": value for key, value in other.items()}
             if "labels" in prediction:
@@ -63,3 +67,23 @@ def matrix(path: files.Path, overwrite: bool) -> Iterator[Callable[[np.ndarray],
             file.write(rows.astype("<f4").tobytes())
 
         yield add
+
+
+def picture_paths(
+    items: list[Any], out: files.Path, patterns: Mapping[str, str], overwrite: bool
+) -> list[dict[str, files.Path]]:
+    """Each image's files. They keep the folders in which the images differ."""
+    paths = [files.real(files.locate(item)) for item in items if isinstance(item, str)]
+    paths = ["/" + path.replace("://", "/").lstrip("/") for path in paths]
+    start = os.path.commonpath([os.path.dirname(path) for path in paths] or ["/"])
+    relative = (os.path.relpath(path, start) for path in paths)
+    names = [next(relative) if isinstance(item, str) else str(index) for index, item in enumerate(items)]
+    stems = collections.Counter(os.path.splitext(name)[0] for name in set(names))
+    targets = []
+    for image in names:
+        stem = os.path.splitext(image)[0]
+        stem = stem if stems[stem] == 1 else image
+        targets.append({name: out / pattern.format(stem) for name, pattern in patterns.items()})
+        for path in targets[-1].values():
+            files.refuse_existing(path, overwrite)
+    return targets

@@ -6,8 +6,9 @@ from typing import Any
 
 import jinja2
 
-from jaxres import console, tables
-from jaxres.reporting import overlays, plots
+from jaxres import console, metrics, tables
+from jaxres.reporting import plots
+from jaxres.tasks import overlays
 
 _MOST_IN_A_GRID = 25
 _MOST_CLASS_ROWS = 2000
@@ -33,6 +34,7 @@ def render(
         importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     )
     history = records.get("history", [])
+    drawn = [metrics.LOSS, *metrics.leading(metrics.stored(about), history[-1]["val"] if history else {})]
     return template.render(
         name=name,
         about=about,
@@ -41,7 +43,8 @@ def render(
         step=records.get("step", 0),
         scores=review["metrics"] if review else records.get("metrics"),
         history=history,
-        curves=plots.curves(history, records.get("logs", [])) if history or records.get("logs") else {},
+        metrics=metrics.stored(review or about),
+        curves=plots.curves(history, records.get("logs", []), drawn),
         review=review,
         colours=overlays.PALETTE,
         surgery=surgery,

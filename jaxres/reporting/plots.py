@@ -9,35 +9,23 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from jaxres.training.progress import Record
+from jaxres.metrics import Metric
 
 _TRAINING, _VALIDATION = "#8296b0", "#c2410c"
 _MOST_CELLS = 250
-_SCORES = {"miou": "Mean IoU", "map": "Mean average precision", "top1": "Top-1 accuracy"}
 
 
-def curves(history: list[Record], logs: list[Record]) -> dict[str, str]:
-    """The loss, the main score and the learning rate by step, under their titles."""
-    main = next((name for name in _SCORES if history and name in history[0]["val"]), "top1")
-    training = logs or history
-    charts = {}
-    for title, name in (("Loss", "loss"), (_SCORES[main], main)):
-        lines = [
-            (
-                "training",
-                _TRAINING,
-                "",
-                [(r["step"], r["train"][name]) for r in training if name in r["train"]],
-            ),
-            (
-                "validation",
-                _VALIDATION,
-                "o" * (len(history) < 40),
-                [(r["step"], r["val"][name]) for r in history],
-            ),
-        ]
-        if drawn := [line for line in lines if line[-1]]:
-            charts[title] = _chart(drawn, percent=name != "loss")
+def curves(
+    history: list[dict[str, Any]], logs: list[dict[str, Any]], metrics: Sequence[Metric]
+) -> dict[str, str]:
+    """These metrics and the learning rate by step, under their titles."""
+    charts, marker = {}, "o" if len(history) < 40 else ""
+    for metric in metrics:
+        training = [(record["step"], metric.of(record["train"])) for record in logs or history]
+        validation = [(record["step"], metric.of(record["val"])) for record in history]
+        lines = [("training", _TRAINING, "", training), ("validation", _VALIDATION, marker, validation)]
+        if drawn := [line for line in lines if any(value is not None for _, value in line[-1])]:
+            charts[metric.title or metric.name] = _chart(drawn, percent=metric.format.endswith("%"))
     if rates := [(record["step"], record["lr"]) for record in logs if "lr" in record]:
         charts["Learning rate"] = _chart([("", _TRAINING, "", rates)], percent=False)
     return charts
@@ -76,7 +64,7 @@ def widths(before: Sequence[int], after: Sequence[int]) -> str:
     return png(figure)
 
 
-def _chart(lines: list[tuple[str, str, str, list[tuple[int, float]]]], percent: bool) -> str:
+def _chart(lines: list[tuple[str, str, str, list[Any]]], percent: bool) -> str:
     figure = Figure((3.8, 2.6), layout="tight")
     axes = figure.subplots()
     for label, colour, marker, points in lines:

@@ -51,6 +51,13 @@ def classifiers(graph: Graph) -> list[Node]:
 _KEEPS_CLASSES = (layers.GlobalPool, layers.AvgPool, layers.Flatten, layers.Resize, layers.Scale)
 
 
+def keys(model: Model, main: bool = False) -> list[str]:
+    """The keys of the classifiers' parameters, or only of the main one's."""
+    nodes = classifiers(model.graph)[: 1 if main else None] if model.graph else []
+    owners = [f"params/{node.name}" for node in nodes]
+    return [key for key in trees.flatten(model.variables) if key.rpartition("/")[0] in owners]
+
+
 def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -> Model:
     """The model with a head for other classes. A backbone gets a global pool and a dense head.
 

@@ -1,1 +1,1 @@
-"""The one training loop, and its parts."""
+"""The loop, the step and the evaluation. They need no run folder."""

@@ -1,7 +1,9 @@
 """A network's pass in training mode: a graph, or any Flax module."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -9,44 +11,39 @@ import jax
 
 from jaxres import layers
 from jaxres.graph import calling, replay
-from jaxres.graph.graph import Graph
 from jaxres.layers import options
 from jaxres.model import Model
 from jaxres.surgery import trees
-from jaxres.training import devices
 
 Outputs = dict[str, jax.Array]
+Apply = Callable[[dict[str, Any], jax.Array, jax.Array], tuple[Outputs, dict[str, Any]]]
+"""From variables, images and a random key to the named outputs, and the variables that changed, by key."""
 
 
-def apply(
-    network: Graph | nn.Module, variables: dict[str, Any], images: jax.Array, key: jax.Array, remat: bool
-) -> tuple[Outputs, dict[str, Any]]:
-    """Returns the named outputs, and the variables that the pass changed, by key."""
-    if isinstance(network, Graph):
-        return replay.apply_in_training(network, variables, images, key, remat)
-
-    def run(variables: dict[str, Any], images: jax.Array) -> tuple[Outputs, dict[str, Any]]:
-        # Flax's own dropout draws a whole batch at once, so each device needs its own stream.
-        own = jax.random.fold_in(key, devices.index())
-        with nn.intercept_methods(_steer_flax_norms):
-            result, updated = calling.apply(
-                network,
-                variables,
-                images,
-                True,
-                rngs={"params": own, "dropout": own},  # Flax draws every other stream from "params".
-                mutable=[collection for collection in variables if collection != "params"],
-            )
-        before = trees.flatten(variables)
-        changed = {
-            k: leaf for k, leaf in trees.flatten(updated).items() if k in before and leaf is not before[k]
-        }
-        return calling.named(result), changed
-
+def adapter(model: Model, taps: Mapping[str, str], remat: bool) -> Apply:
+    """The model's network as the step calls it. `taps` names further outputs of a graph by path."""
+    if graph := model.graph:
+        outputs = {**graph.outputs, **{name: graph.resolve(path) for name, path in taps.items()}}
+        return functools.partial(
+            replay.apply_in_training, dataclasses.replace(graph, outputs=outputs), remat=remat
+        )
     # A module without a graph has no known blocks, so all but its products are computed again.
-    return (jax.checkpoint(run, policy=jax.checkpoint_policies.dots_saveable) if remat else run)(
-        variables, images
-    )
+    apply = functools.partial(_apply_linen, model.module)
+    return jax.checkpoint(apply, policy=jax.checkpoint_policies.dots_saveable) if remat else apply
+
+
+def _apply_linen(
+    module: nn.Module, variables: dict[str, Any], images: jax.Array, key: jax.Array
+) -> tuple[Outputs, dict[str, Any]]:
+    # Flax's own dropout draws a whole batch at once, so each device needs its own stream.
+    key = jax.random.fold_in(key, jax.lax.axis_index(options.current().axis))
+    rngs = {"params": key, "dropout": key}  # Flax draws every other stream from "params".
+    mutable = [collection for collection in variables if collection != "params"]
+    with nn.intercept_methods(_flax_norms_like_ours):
+        result, updated = calling.apply(module, variables, images, True, rngs=rngs, mutable=mutable)
+    before = trees.flatten(variables)
+    changed = {k: leaf for k, leaf in trees.flatten(updated).items() if k in before and leaf is not before[k]}
+    return calling.named(result), changed
 
 
 def layer_order(model: Model) -> list[str]:
@@ -80,7 +77,7 @@ def _called(model: Model) -> list[nn.Module]:
     return [module for module in modules if module.scope is not None]
 
 
-def _steer_flax_norms(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _flax_norms_like_ours(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     """Makes `flax.linen.BatchNorm` follow the options in force, as `jaxres.layers.BatchNorm` does."""
     norm, how = context.module, options.current()
     if not isinstance(norm, nn.BatchNorm) or context.method_name != "__call__":

@@ -1,229 +1,139 @@
-"""The training loop."""
+"""The training loop. Validation, saving, signals and logs are hooks, so it runs without any of them."""
 
 import collections
 import contextlib
-import dataclasses
-import itertools
-import math
-import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxres import backends, console
-from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
-from jaxres.training import devices, hosts, saver, signals
-from jaxres.training.evaluation import Evaluation, Scores
-from jaxres.training.progress import Progress, Record, Watcher, means
-from jaxres.training.step import State, Updater
+from jaxres.recipes.recipe import Phase
+from jaxres.training.step import State, Step
 
-_DIVERGED = 1000
-"""A loss this many times the first one (or times 1, if that is more) ends the run."""
+Record = dict[str, Any]
+"""`step`, `epoch`, `train` (means since the record before), and `lr` if it is known; a validation has `val`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What a run does, and when.
+def train(
+    state: State,
+    step: Step,
+    batches: Callable[[Phase, range], Iterable[Batch]],
+    phases: Sequence[Phase],
+    hooks: Sequence["Hook"] = (),
+) -> State:
+    """Trains from the state's step to the end of the last phase, or until a hook or the data ends the run.
 
-    Attributes:
-        late: a step, and the updater that takes over from it. That one trains fewer layers, with the same state.
-        batches: gives this host's training batches with the numbers in a range. If they end early,
-            so does the run.
-        epoch: the number of steps in one.
-        checkpoints: the steps that are saved, besides those validated and those of `checkpoint_every`.
-        val_batches: how many a validation takes, if not all.
-        patience: the number of validations without a better model that ends the run.
+    Args:
+        state: from `step.init()`, or from a checkpoint. It is donated.
+        step: makes one update.
+        batches: gives this host's batch for each step of a range, as a dict of `image` and `label`.
+        phases: the stretches of the run, in order.
+        hooks: are called in this order.
     """
+    loop = Loop(state, step, phases[-1].end, hooks)
+    with backends.reusing_memory() as tidy_memory, contextlib.ExitStack() as stack:
+        for hook in hooks:
+            stack.callback(hook.close)
+            hook.start(loop)
+        for hook in hooks:  # A run that was stopped in a validation makes it now.
+            hook.after_step(loop)
 
-    updater: Updater
-    late: tuple[int, Updater]
-    batches: Callable[[range], Generator[Batch]]
-    evaluation: Evaluation
-    batch_size: int
-    steps: int
-    epoch: float
-    validations: frozenset[int]
-    checkpoints: frozenset[int]
-    checkpoint_every: int | None
-    keep: int
-    log_every: int
-    val_batches: int | None
-    patience: int | None
+        for phase in phases:
+            stream = iter(batches(phase, range(loop.steps_done, phase.end)))
+            while loop.steps_done < min(phase.end, loop.last_step) and not loop.is_stopping():
+                if (batch := next(stream, None)) is None:
+                    loop.end_early("The batches have run out")
+                else:
+                    for hook in hooks:
+                        hook.before_step(loop, batch)
+                    tidy_memory()
+                    loop.state, metrics = step.update(loop.state, batch, phase.frozen, loop.wants_to_stop())
+                    loop.steps_done += 1
+                    # The devices work on this step while the host looks at the one before it.
+                    loop.unread.append((loop.steps_done, metrics))
+                    loop.read_metrics(leave=1)
+                    backends.wait_on_cpu(metrics)
+                for hook in hooks:
+                    hook.after_step(loop)
 
-    def updater_at(self, step: int) -> Updater:
-        """What makes the update after so many."""
-        return self.late[1] if step >= self.late[0] else self.updater
+        loop.read_metrics()
+        for hook in hooks:
+            hook.end(loop)
+    return loop.state
 
 
 class Loop:
-    """Trains from the folder's newest checkpoint, or from the start, to the plan's end.
+    """Where a run stands, as its hooks see it.
 
     Attributes:
-        best_scores: the best model's on the whole validation set, if this process made them.
+        state: after `steps_done` updates, with a leading device axis.
+        last_step: where the run ends.
+        unread: the steps whose metrics are still on the devices.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        folder: RunFolder,
-        still_ours: Callable[[], None],
-        began: float,
-        watchers: Sequence[Watcher],
-    ) -> None:
-        self.plan, self.folder, self._watchers = plan, folder, watchers
-        self.best_scores: Scores | None = None
-        start = plan.updater.start()
-        state, progress, best = saver.resume(folder, start) or (start, {}, None)
-        self.best: Any = best
-        self.state: State = devices.replicate(state)
-        self.progress = Progress(**progress)
-        self._began = began - self.progress.seconds
-        self._saver = saver.Saver(folder, plan.updater.model, plan.keep, still_ours)
-        self._unread: collections.deque[tuple[int, Any]] = collections.deque()
-        self._saved, self._stop_agreed, self._note = self.progress.step, False, ""
+    def __init__(self, state: State, step: Step, last_step: int, hooks: Sequence["Hook"]) -> None:
+        self.state, self.parallel, self.last_step, self.hooks = state, step.parallel, last_step, hooks
+        self.steps_done = int(self.parallel.fetch(state.step))
+        self.unread: collections.deque[tuple[int, Any]] = collections.deque()
+        self._stop_agreed = False
 
-    def run(self) -> None:
-        """Ends with the last step validated, or saves and raises if a signal came."""
-        plan, progress, passes = self.plan, self.progress, self.plan.updater.update.accumulate
-        if progress.step:
-            console.say(f"Resuming {self.folder.path} from step {progress.step} of {plan.steps}.")
-        images = plan.batch_size * passes
-        with (
-            backends.reusing_memory() as before_step,
-            contextlib.closing(self._saver),
-            contextlib.ExitStack() as watching,
-            signals.deferred() as self._request,
-            contextlib.closing(plan.batches(range(progress.step * passes, plan.steps * passes))) as batches,
-            console.progress("Training", plan.steps * images, progress.step * images) as show,
-        ):
-            for watcher in self._watchers:
-                watching.enter_context(contextlib.closing(watcher)).start(progress.step)
-            self._validate_and_save()
-            while progress.step < self.plan.steps and not self._stopping():
-                if len(parts := list(itertools.islice(batches, passes))) < passes:
-                    self._end_here("The batches have run out")
-                    self._validate_and_save()
-                    break
-                batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-                for watcher in self._watchers:
-                    watcher.before_step(progress.step + 1, batch["image"], self.state)
-                before_step()
-                stop, updater = devices.each(self._wants_to_stop()), plan.updater_at(progress.step)
-                self.state, metrics = updater.step(self.state, devices.spread(batch, passes), stop)
-                progress.step += 1
-                self._unread.append((progress.step, metrics))
-                self._read_metrics(leave=1)  # The devices work on one step while the host looks at the last.
-                backends.wait_on_cpu(metrics)
-                if self._note:
-                    show(progress.step * images, self._note)
-                self._validate_and_save()
-            for watcher in self._watchers:
-                watcher.after_last_step(progress.step, self.state)
-            self._end()
-
-    def _end_here(self, reason: str) -> None:
-        step = self.progress.step
-        if not step:
-            raise JaxresError(f"{reason} before the first step. Give more of them, or lower --batch-size.")
-        console.say(f"{reason}, so the run ends at step {step} of {self.plan.steps}.")
-        self.plan = dataclasses.replace(self.plan, steps=step, validations=self.plan.validations | {step})
-
-    def _tell(self, record: Record) -> None:
-        for watcher in self._watchers:
-            watcher.record(record)
-
-    def _wants_to_stop(self) -> bool:
-        return bool(self._request.signal) or self._saver.failed()
-
-    def _stopping(self) -> bool:
-        """Hosts must stop at the same step, so with several the wish travels with the gradients."""
-        return self._stop_agreed or (jax.process_count() == 1 and self._wants_to_stop())
-
-    def _read_metrics(self, leave: int) -> None:
-        progress = self.progress
-        while len(self._unread) > leave:
-            step, found = self._unread.popleft()
-            metrics = {name: float(value) for name, value in devices.fetch(found).items()}
+    def read_metrics(self, leave: int = 0) -> None:
+        """Waits for all but the last `leave` steps, and gives their metrics to the hooks."""
+        while len(self.unread) > leave:
+            step, found = self.unread.popleft()
+            metrics = {name: float(value) for name, value in self.parallel.fetch(found).items()}
             self._stop_agreed |= metrics.pop("stop") > 0
-            self._check(step, metrics["loss"])
-            self._saver.release()
-            rate = {"lr": metrics.pop("lr")} if "lr" in metrics else {}
-            norm = metrics.pop("grad_norm")
-            progress.add(metrics)
-            if step % self.plan.log_every == 0:
-                # With float16, a step whose gradients overflow is undone and has no norm.
-                training = means(progress.window) | ({"grad_norm": norm} if math.isfinite(norm) else {})
-                progress.logs.append(
-                    {"step": step, "epoch": round(step / self.plan.epoch, 4), **rate, "train": training}
-                )
-                self._tell(progress.logs[-1])
-            loss = progress.sums["loss"] / progress.sums["steps"]
-            self._note = f"step {progress.step}/{self.plan.steps}  loss {loss:.3f}"
+            for hook in self.hooks:
+                hook.on_metrics(self, step, metrics)
 
-    def _check(self, step: int, loss: float, diverged: float = _DIVERGED) -> None:
-        first = self.progress.first_loss
-        if math.isfinite(loss) and (first is None or loss <= diverged * max(abs(first), 1)):
-            return
-        hosts.on_first(self._saver.flush)
-        kept = hosts.on_first(self.folder.newest_step)
-        where = f"The last good checkpoint, of step {kept}, is kept in {self.folder.path}. " if kept else ""
-        cause = "Check the starting weights, the normalisation and any loss of your own"
-        fix = cause if first is None else "Lower --lr or set --clip"
-        raise JaxresError(
-            f"Training diverged: the loss at step {step} is {loss:.3g}. {where}"
-            f"{fix}, and run again with another --out or with --overwrite."
-        )
+    def announce(self, record: Record) -> None:
+        """Gives a log or a validation to the hooks."""
+        for hook in self.hooks:
+            hook.on_record(record)
 
-    def _validate_and_save(self) -> None:
-        plan, step = self.plan, self.progress.step
-        validate = step in plan.validations and not self.progress.record(step)
-        due = step in plan.checkpoints or (plan.checkpoint_every and step % plan.checkpoint_every == 0)
-        if validate or (due and step > self._saved):
-            self._read_metrics(leave=0)
-            if validate:
-                self._validate()
-            if step > self._saved:  # Writing a step again would put its checkpoint at risk.
-                self._take()
-        if plan.patience and step < plan.steps and self.progress.since_best() >= plan.patience:
-            self._end_here(f"The last {plan.patience} validations gave no better model")
+    def end_early(self, reason: str) -> None:
+        """Makes this step the run's last. Every host must call it at the same step."""
+        if not self.steps_done:
+            raise JaxresError(f"{reason} before the first step. Give more of them, or lower --batch-size.")
+        console.say(f"{reason}, so the run ends at step {self.steps_done} of {self.last_step}.")
+        self.last_step = self.steps_done
 
-    def _validate(self) -> None:
-        plan, progress, variables = self.plan, self.progress, Updater.result(self.state)
-        scores = plan.evaluation(variables, self._stopping, plan.val_batches)
-        if scores is None:
-            return
-        metrics, main = scores.metrics, plan.updater.task.main
-        # Running statistics can be far off early in a sound run, so only the last loss must also be small.
-        self._check(progress.step, metrics["loss"], _DIVERGED if progress.step == plan.steps else math.inf)
-        training, epoch = means(progress.sums), round(progress.step / plan.epoch, 2)
-        progress.history.append({"step": progress.step, "epoch": epoch, "train": training, "val": metrics})
-        best = progress.record(progress.best_step)
-        improved = not best or (metrics[main], -metrics["loss"]) > (best["val"][main], -best["val"]["loss"])
-        if improved or plan.updater.task.ends_best:
-            progress.best_step, self.best = progress.step, devices.fetch(variables)
-            self.best_scores = None if plan.val_batches else scores
-        self._tell(progress.history[-1])
-        console.say(
-            f"Epoch {epoch:.1f}, step {progress.step}: training loss {training['loss']:.3f}, validation loss "
-            f"{metrics['loss']:.3f}, {main} {metrics[main]:.1%}{' (best)' if improved else ''}"
-        )
+    def wants_to_stop(self) -> bool:
+        """Whether a hook on this host wants to interrupt the run."""
+        return any(hook.wants_to_stop() for hook in self.hooks)
 
-    def _take(self) -> None:
-        self.progress.seconds, self._saved = time.monotonic() - self._began, self.progress.step
-        self._saver.take(self.state, dataclasses.asdict(self.progress))
+    def is_stopping(self) -> bool:
+        """Hosts must stop at the same step, so with several the wish travels with the gradients."""
+        return self._stop_agreed or (jax.process_count() == 1 and self.wants_to_stop())
 
-    def _end(self) -> None:
-        self._read_metrics(leave=0)
-        if self.progress.step > self._saved:
-            self._take()
-        self._saver.release()
-        hosts.on_first(self._saver.flush)
-        if not self.progress.record(self.plan.steps) or any(hosts.gather(bool(self._request.signal))):
-            console.say(
-                f"Saved step {self.progress.step} in {self.folder.path}. The same command, with that --out, resumes it."
-            )
-            raise self._request.exception()
+
+class Hook:
+    """Is called as a run goes. Override what you need."""
+
+    def start(self, loop: Loop) -> None:
+        """Training begins, or resumes."""
+
+    def before_step(self, loop: Loop, batch: Batch) -> None:
+        """A step is about to be made on this batch."""
+
+    def after_step(self, loop: Loop) -> None:
+        """A step was begun. This is also called at the start, and when the batches run out."""
+
+    def on_metrics(self, loop: Loop, step: int, metrics: dict[str, float]) -> None:
+        """A step's `loss` and other figures have arrived, usually one step late."""
+
+    def on_record(self, record: Record) -> None:
+        """A log or a validation was made."""
+
+    def wants_to_stop(self) -> bool:
+        """Whether to interrupt the run. One host's wish stops them all."""
+        return False
+
+    def end(self, loop: Loop) -> None:
+        """No further step will be made for now."""
+
+    def close(self) -> None:
+        """Training has ended, in any way."""

@@ -1,4 +1,4 @@
-"""Optimisers and schedules by name, and the default rate."""
+"""Optimisers and schedules by name."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,36 +10,22 @@ import numpy as np
 import optax
 
 from jaxres import paths
-from jaxres.errors import JaxresError, suggestion
+from jaxres.errors import JaxresError
 from jaxres.layers import options
 from jaxres.model import Model
+from jaxres.recipes import refusals
+from jaxres.recipes.recipe import Recipe
 from jaxres.surgery import trees
-from jaxres.training import rates
-from jaxres.training.config import Recipe
+from jaxres.training import freezing
 
-_RATE_PER_RMS = 0.0043
-_RATE_RANGE = (5e-5, 2e-3)
-_SECOND_BETA, _EPSILON = 0.999, 1e-8
-_COMMON = ("sgd", "adamw", "adam", "lamb", "lars", "lion", "rmsprop", "adagrad", "adafactor")
+_SECOND_BETA = 0.999
+_EPSILON = 1e-8
 
 
-def default_rate(model: Model) -> float:
-    """A rate for Adam that turns the model's kernels by a set angle in each step.
-
-    Adam moves a weight by about the rate, whatever its size, and batch norm makes a kernel's size
-    arbitrary: timm's a1 kernels are ten times as large as torchvision's, and need ten times the rate.
-    """
-    leaves = [np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(model.variables["params"])]
-    kernels = (
-        [leaf for leaf in leaves if leaf.ndim == 4] or [leaf for leaf in leaves if leaf.ndim > 1] or leaves
-    )
-    rms = np.median([np.sqrt(np.mean(np.square(kernel))) for kernel in kernels])
-    return float(f"{np.clip(_RATE_PER_RMS * np.nan_to_num(rms), *_RATE_RANGE):.1e}")
-
-
-def schedule(recipe: Recipe, steps: int, epoch: float) -> optax.Schedule:
-    """A settled recipe's linear rise, and its fall. Neither the first step nor the last has a rate of zero."""
-    peak, rising = recipe.lr or 0.0, round((recipe.warmup or 0) * steps)
+def schedule(recipe: Recipe) -> optax.Schedule:
+    """A recipe's linear rise, and its fall. Neither the first step nor the last has a rate of zero."""
+    steps, epoch = recipe.steps, recipe.steps_per_epoch
+    rising = round(recipe.warmup * steps)
     rising = rising if recipe.warmup_epochs is None else min(round(recipe.warmup_epochs * epoch), steps)
     boundaries = np.array([int(milestone * epoch) for milestone in recipe.milestones])
 
@@ -51,7 +37,7 @@ def schedule(recipe: Recipe, steps: int, epoch: float) -> optax.Schedule:
             "step": lambda: recipe.lr_decay ** jnp.sum(step >= boundaries),
             "constant": lambda: 1.0,
         }
-        return peak * jnp.minimum((step + 1) / (rising + 1), 1) * falls[recipe.schedule or "cosine"]()
+        return recipe.lr * jnp.minimum((step + 1) / (rising + 1), 1) * falls[recipe.schedule]()
 
     return rate
 
@@ -59,8 +45,8 @@ def schedule(recipe: Recipe, steps: int, epoch: float) -> optax.Schedule:
 def build(
     model: Model, recipe: Recipe, rate: optax.Schedule, first_steps: Mapping[str, float]
 ) -> optax.GradientTransformation:
-    """A settled recipe's optimiser. Frozen parameters have no state, and unfrozen ones start their own."""
-    flat, keys, decay = trees.flatten(model.variables), rates.parameters(model), recipe.weight_decay or 0
+    """A recipe's optimiser. Frozen parameters have no state, and unfrozen ones start their own."""
+    flat, keys, decay = trees.flatten(model.variables), freezing.parameters(model), recipe.weight_decay
     scales = {key: float(np.ndim(flat[key]) > 1) for key in keys}
     scales |= paths.assign(recipe.decay_scale, keys, "decay-scale rule")
 
@@ -77,7 +63,7 @@ def build(
         inner = direction(recipe)
         return optax.conditionally_mask(inner, lambda step: step >= first) if first else inner
 
-    labels = {key: f"from_{first_steps[key]:.0f}" for key in keys if first_steps[key] != rates.NEVER}
+    labels = {key: f"from_{first_steps[key]:.0f}" for key in keys if first_steps[key] != freezing.NEVER}
     groups = {label: from_step(first_steps[key]) for key, label in labels.items()}
     parts = [
         optax.partition(groups | {"frozen": optax.set_to_zero()}, by_key(labels, "frozen")),
@@ -91,18 +77,22 @@ def direction(recipe: Recipe) -> optax.GradientTransformation:
     name = recipe.optimizer
     if name in ("adam", "adamw"):
         return _adam(recipe.momentum, recipe.nesterov)
-    make = getattr(optax, name, None)
-    takes = list(inspect.signature(make).parameters) if callable(make) and name.islower() else []
-    if make is None or takes[:1] != ["learning_rate"] or name.startswith("scale_by"):
-        raise JaxresError(
-            f"Unknown optimiser '{name}'.{suggestion(name, _COMMON)} Name one of optax's, such as {', '.join(_COMMON)}."
-        )
+    make = refusals.optimizer_by_name(name or "")
+    takes = inspect.signature(make).parameters
     ours = {"momentum": recipe.momentum, "nesterov": recipe.nesterov, "weight_decay": 0.0}
-    ours |= {"b1": recipe.momentum} if "momentum" in recipe.model_fields_set else {}
+    ours |= {"b1": recipe.momentum} if recipe.momentum_is_beta else {}
     ours = {key: value for key, value in ours.items() if key != "nesterov" or value}  # nadam has its own.
     return optax.chain(
         make(1.0, **{key: value for key, value in ours.items() if key in takes}), optax.scale(-1)
     )
+
+
+def check(optimizer: Any) -> None:
+    """Refuses anything but an optax optimiser."""
+    if not (callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None))):
+        raise JaxresError(
+            f"The optimiser must be one of optax's, such as optax.sgd(0.01), not {optimizer!r}."
+        )
 
 
 def _adam(beta: float, nesterov: bool) -> optax.GradientTransformation:

@@ -11,14 +11,16 @@ import numpy as np
 import optax
 
 from jaxres import backends
+from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
-from jaxres.layers import options
+from jaxres.layers import options, plain
 from jaxres.layers import precision as precisions
 from jaxres.model import Model
+from jaxres.recipes.options import Computation, Update
 from jaxres.surgery import trees
-from jaxres.training import devices, forward, rates
-from jaxres.training.config import Computation, Update
-from jaxres.training.tasks import Task
+from jaxres.tasks.task import Task
+from jaxres.training import forward, freezing
+from jaxres.training.parallel import Parallel
 
 Flat = dict[str, Any]
 _FIRST_LOSS_SCALE = 2.0**15
@@ -41,117 +43,134 @@ class State(NamedTuple):
     loss_scale: Any
     constants: Any = ()
 
+    def result(self) -> Any:
+        """The variables to validate and save."""
+        return trees.update(self.variables, self.average)
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Updater:
-    """The update as a pure function of state and batch.
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Step:
+    """The pmap'd update that `finetune` uses. Make one with `jaxres.make_step`.
 
     Attributes:
-        model: the starting point.
+        initial: the model before the first step.
         first_steps: for every key, the first step that may change it.
         multipliers: each parameter's factor on its update.
-        warm_statistics: let running statistics follow the first batches closely, so that they never lag.
         rate: the optimiser's schedule, to report as `lr`.
+        warm_statistics: let running statistics follow the first batches closely, so that they never lag.
     """
 
-    model: Model
+    initial: Model
     task: Task
     optimizer: optax.GradientTransformation
+    settings: Update
+    computation: Computation
     first_steps: Mapping[str, float]
     multipliers: Mapping[str, float]
-    update: Update
-    computation: Computation
-    warm_statistics: bool = False
     rate: optax.Schedule | None = None
+    warm_statistics: bool = False
+    parallel: Parallel = dataclasses.field(default_factory=Parallel)
 
-    def start(self) -> State:
-        """The state before the first step, without the device axis."""
-        variables = self.model.variables
-        moving = {k: v for k, v in trees.flatten(variables).items() if self.first_steps[k] != rates.NEVER}
-        average = {key: leaf for key, leaf in moving.items() if self.update.ema and trees.is_float(leaf)}
+    def __post_init__(self) -> None:
+        custom = self.computation.custom_gradients
+        self._lowering = backends.lowering(custom, kernels=custom and self.initial.graph is not None)
+        self._apply = forward.adapter(self.initial, self.task.taps(), self.computation.remat)
+        self._programs: dict[tuple[str, ...], Any] = {}
+        self.precision = self._lowering.resolve_precision(self.settings.precision)
+
+    def init(self) -> State:
+        """The state before the first step: a tree with a leading axis over this host's devices."""
+        state: State = self.parallel.replicate(self.first_state())
+        return state
+
+    def __call__(self, state: State, images: Any, labels: Any) -> tuple[State, dict[str, jax.Array]]:
+        """Makes one update. The old state is donated, and must not be used again.
+
+        Args:
+            state: from `init` or the last call.
+            images: this host's NHWC batch: uint8 RGB, or floats as `model.preprocess` gives them.
+            labels: for each image, what the task takes, such as a class number.
+
+        Returns:
+            The new state, and scalars: `loss`, `grad_norm` and the task's own, such as `top1`.
+        """
+        backends.wait_on_cpu(state.step)
+        state, metrics = self.update(state, self._checked(images, labels))
+        return state, {name: self.parallel.first(value) for name, value in metrics.items() if name != "stop"}
+
+    def lower(self, state: State, images: Any, labels: Any) -> jax.stages.Lowered:
+        """The program for such a call, to read its text, cost or memory."""
+        batch = self.parallel.shard(self._checked(images, labels), self.settings.accumulate)
+        lowered: jax.stages.Lowered = self.program().lower(state, batch, self.parallel.each(False))
+        return lowered
+
+    def model(self, state: State) -> Model:
+        """The model that a state holds; with `ema`, the average."""
+        return self.initial.replace(variables=jax.device_put(self.parallel.fetch(state.result())))
+
+    def first_state(self) -> State:
+        """As `init`, without the device axis."""
+        variables = self.initial.variables
+        moving = {k: v for k, v in trees.flatten(variables).items() if self.first_steps[k] != freezing.NEVER}
+        average = {key: leaf for key, leaf in moving.items() if self.settings.ema and trees.is_float(leaf)}
         optimizer = jax.jit(self.optimizer.init)(variables["params"])
         return State(
-            np.int32(0), variables, optimizer, average, np.float32(_FIRST_LOSS_SCALE), self.task.constants
+            np.int32(0), variables, optimizer, average, np.float32(_FIRST_LOSS_SCALE), self.task.constants()
         )
 
-    @functools.cached_property
-    def step(self) -> Any:
-        """The mapped function: (state, batch, stop) to (state, metrics). It donates the state.
+    def update(self, state: State, batch: Batch, frozen: tuple[str, ...] = (), stop: bool = False) -> Any:
+        """The new state, and metrics with a device axis. `metrics["stop"]` is positive if any host's `stop` is."""
+        batch = self.parallel.shard(batch, self.settings.accumulate)
+        return self.program(frozen)(state, batch, self.parallel.each(stop))
 
-        `batch` is as `devices.spread` gives it. `metrics["stop"]` is positive if any host's `stop` is.
-        """
-        # Each set of frozen layers is a branch, which computes no gradient that it does not need.
-        firsts = sorted(set(self.first_steps.values()) - {rates.NEVER})
-        frozen = [frozenset(k for k, own in self.first_steps.items() if own > first) for first in firsts]
-        branches = [functools.partial(self._step, keys) for keys in frozen]
+    def program(self, frozen: tuple[str, ...] = ()) -> Any:
+        """The mapped update of a phase in which these further paths are frozen."""
+        if frozen not in self._programs:
+            first_steps = freezing.frozen_late(self.initial, self.first_steps, frozen)
+            # Each stage of unfreezing is a branch, which computes no gradient that it does not need.
+            firsts = sorted(set(first_steps.values()) - {freezing.NEVER})
+            stages = [frozenset(key for key, own in first_steps.items() if own > first) for first in firsts]
+            branches = [functools.partial(self._update, keys) for keys in stages]
 
-        def step(state: State, batch: Flat, stop: jax.Array) -> Any:
-            return jax.lax.switch(jnp.sum(state.step >= np.array(firsts[1:])), branches, state, batch, stop)
+            def step(state: State, batch: Flat, stop: jax.Array) -> Any:
+                return jax.lax.switch(
+                    jnp.sum(state.step >= np.array(firsts[1:])), branches, state, batch, stop
+                )
 
-        return devices.mapped(step, True)
+            self._programs[frozen] = self.parallel.map(step, donate_first=True)
+        return self._programs[frozen]
 
-    @staticmethod
-    def result(state: State) -> Any:
-        """The variables to validate and save."""
-        return trees.update(state.variables, state.average)
-
-    @functools.cached_property
-    def precision(self) -> str:
-        """The precision that the step computes in."""
-        return self._lowerings.lowering.resolve_precision(self.update.precision)
-
-    @property
-    def _lowerings(self) -> options.Options:
-        custom = self.computation.custom_gradients
-        return options.Options(backends.lowering(custom, kernels=custom and self.model.graph is not None))
-
-    @functools.cached_property
-    def _network(self) -> Any:
-        graph = self.model.graph
-        if not graph or not self.task.taps:
-            return self.model.network
-        more = {name: graph.resolve(path) for name, path in self.task.taps.items()}
-        return dataclasses.replace(graph, outputs={**graph.outputs, **more})
-
-    def _frozen_layers(self, frozen: frozenset[str]) -> frozenset[str]:
-        """The layers below all that change."""
-        reached = {rates.layer_of(key) for key in self.first_steps if key not in frozen}
-        nodes = self.model.graph.nodes if self.model.graph else ()
-        for node in nodes:
-            if reached.intersection(node.inputs):
-                reached.add(node.name)
-        return frozenset(node.name for node in nodes) - reached
-
-    def _step(self, frozen: frozenset[str], state: State, batch: Flat, stop: jax.Array) -> tuple[State, Flat]:
+    def _update(
+        self, frozen: frozenset[str], state: State, batch: Flat, stop: jax.Array
+    ) -> tuple[State, Flat]:
+        """One device's part of a step. `frozen` has the keys that do not change."""
         flat = trees.flatten(state.variables)
-        trained = {key: flat[key] for key in rates.parameters(self.model) if key not in frozen}
+        trained = {key: flat[key] for key in freezing.parameters(self.initial) if key not in frozen}
         grads, changed, metrics = self._accumulate(frozen, state, trained, batch)
         shared = {key: leaf for key, leaf in changed.items() if trees.is_float(leaf)}
-        grads, shared, metrics = devices.mean((grads, shared, metrics | {"stop": stop.astype(jnp.float32)}))
-        metrics["grad_norm"] = norm = self._lowerings.lowering.global_norm(grads)
-        metrics |= {"lr": self.rate(state.step)} if self.rate else {}
-        if self.update.clip:
-            grads = optax.tree.scale(jnp.minimum(1, self.update.clip / norm), grads)
-
-        steps = {key: metrics.get("lr", 0) * self.multipliers[key] for key in grads}
-        grads = dict(self.task.steer(grads, flat, steps))
+        grads, shared, metrics = self.parallel.mean(
+            (grads, shared, metrics | {"stop": stop.astype(jnp.float32)})
+        )
+        metrics["grad_norm"] = norm = self._lowering.global_norm(grads)
+        if self.rate:
+            metrics["lr"] = self.rate(state.step)
+        if self.settings.clip:
+            grads = optax.tree.scale(jnp.minimum(1, self.settings.clip / norm), grads)
+        rates = {key: metrics.get("lr", 0) * self.multipliers[key] for key in grads}
+        grads = dict(self.task.adjust_gradients(grads, flat, rates))
 
         # The optimiser sees the whole tree, as a user's own expects, but only trained leaves take its updates.
         params = {"params": state.variables["params"]}
         whole = trees.update(jax.tree.map(jnp.zeros_like, params), grads)["params"]
-        with options.using(self._lowerings):
+        with options.using(options.Options(self._lowering)):
             updates, optimizer = self.optimizer.update(whole, state.optimizer, params["params"])
         updates = trees.flatten({"params": updates})
-        moved = {
-            key: (old + self.multipliers[key] * updates[key]).astype(old.dtype)
-            for key, old in trained.items()
-        }
+        moved = {k: (old + self.multipliers[k] * updates[k]).astype(old.dtype) for k, old in trained.items()}
         flat |= changed | shared | dict(self.task.project(moved))
 
-        keep = jnp.minimum(self.update.ema or 0, (1 + state.step) / (10 + state.step))
+        keep = jnp.minimum(self.settings.ema or 0, (1 + state.step) / (10 + state.step))
         average = {
-            key: (old + (1 - keep) * (flat[key] - old)).astype(old.dtype)
-            for key, old in state.average.items()
+            k: (old + (1 - keep) * (flat[k] - old)).astype(old.dtype) for k, old in state.average.items()
         }
         new = state._replace(
             variables=trees.update(state.variables, flat), optimizer=optimizer, average=average
@@ -160,11 +179,52 @@ class Updater:
             new = _rescale(state, new, jnp.isfinite(norm))
         return new._replace(step=state.step + 1), metrics
 
+    def _gradients(
+        self, frozen: frozenset[str], state: State, trained: Flat, changed: Flat, batch: Flat, number: Any
+    ) -> tuple[Flat, Flat, Flat]:
+        """The gradients, the changed variables and the metrics of the run's `number`-th pass."""
+        how, dtype = options.Options(
+            self._lowering,
+            axis=self.parallel.axis,
+            sync_norms=self.settings.sync_norms and jax.device_count() > 1,
+            frozen_norms=frozenset(
+                freezing.layer_of(key) for key in frozen if key.startswith("batch_stats/")
+            ),
+            frozen_layers=freezing.frozen_layers(self.initial, self.first_steps.keys() - frozen),
+            momentum_cap=number / (number + 5) if self.warm_statistics else None,
+        ).in_precision(self.precision)
+        # A user's loss may run any network, so it gets no kernels.
+        for_loss = dataclasses.replace(how, lowering=backends.lowering(self.computation.custom_gradients))
+        key = jax.random.fold_in(jax.random.key(np.uint32(self.settings.seed)), number)
+        scale = state.loss_scale if self.precision == "float16" else 1.0
+        images, prepared = (
+            self.initial.preprocessing.ready(batch["image"]),
+            self.task.prepare(state.constants, batch),
+        )
+        images = images.astype(dtype) if self.initial.graph else images
+
+        def loss(trained: Flat) -> tuple[jax.Array, tuple[Flat, Flat]]:
+            variables = trees.update(state.variables, changed | trained)
+            outputs, updated = self._apply(variables, images, key)
+            with options.using(for_loss):
+                metrics = self.task.loss(
+                    {name: plain.widen(output) for name, output in outputs.items()}, prepared
+                )
+                metrics |= self.task.penalties(trees.flatten(variables))
+            metrics["loss"] += metrics.pop("extra_loss", 0) + metrics.pop("penalty", 0)
+            return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)
+
+        with options.using(how), precisions.products(self.precision):
+            grads, (updated, metrics) = jax.grad(loss, has_aux=True)(trained)
+        flat = trees.flatten(state.variables)
+        updated = {k: v.astype(flat[k].dtype) if trees.is_float(v) else v for k, v in updated.items()}
+        return jax.tree.map(lambda grad: grad / scale, grads), updated, metrics
+
     def _accumulate(
         self, frozen: frozenset[str], state: State, trained: Flat, batch: Flat
     ) -> tuple[Flat, Flat, Flat]:
         """This device's mean gradients, changed variables and mean metrics over the step's passes."""
-        passes = self.update.accumulate
+        passes = self.settings.accumulate
 
         def one(changed: Flat, number: Any) -> tuple[Flat, Flat, Flat]:
             part = jax.tree.map(lambda x: x[number], batch)
@@ -185,40 +245,28 @@ class Updater:
         )
         return found
 
-    def _gradients(
-        self, frozen: frozenset[str], state: State, trained: Flat, changed: Flat, batch: Flat, number: Any
-    ) -> tuple[Flat, Flat, Flat]:
-        how = dataclasses.replace(
-            self._lowerings,
-            axis=devices.AXIS,
-            sync_norms=self.update.sync_norms and jax.lax.axis_size(devices.AXIS) > 1,
-            frozen_norms=frozenset(rates.layer_of(key) for key in frozen if key.startswith("batch_stats/")),
-            frozen_layers=self._frozen_layers(frozen),
-            momentum_cap=number / (number + 5) if self.warm_statistics else None,
-        )
-        how, dtype = how.in_precision(self.precision)
-        key = jax.random.fold_in(jax.random.key(np.uint32(self.update.seed)), number)
-        scale = state.loss_scale if self.precision == "float16" else 1.0
-        images, prepared = batch["image"], self.task.prepare(state.constants, batch)
-        images = self.model.preprocessing.ready(images)
-        images = images.astype(dtype) if self.model.graph else images
+    def _checked(self, images: Any, labels: Any) -> Batch:
+        def array(values: Any) -> Any:
+            return values if isinstance(values, jax.Array) else np.asarray(values)
 
-        def loss(trained: Flat) -> tuple[jax.Array, tuple[Flat, Flat]]:
-            variables = trees.update(state.variables, changed | trained)
-            outputs, updated = forward.apply(self._network, variables, images, key, self.computation.remat)
-            general = backends.lowering(
-                self.computation.custom_gradients
-            )  # A user's loss may run any network.
-            with options.using(dataclasses.replace(how, lowering=general)):
-                metrics = self.task.loss(outputs, prepared) | self.task.penalties(trees.flatten(variables))
-            metrics["loss"] += metrics.pop("penalty", 0)
-            return scale * metrics["loss"], ({k: v for k, v in updated.items() if k not in frozen}, metrics)
-
-        with options.using(how), precisions.products(self.precision):
-            grads, (updated, metrics) = jax.grad(loss, has_aux=True)(trained)
-        flat = trees.flatten(state.variables)
-        updated = {k: v.astype(flat[k].dtype) if trees.is_float(v) else v for k, v in updated.items()}
-        return jax.tree.map(lambda grad: grad / scale, grads), updated, metrics
+        images, labels = array(images), jax.tree.map(array, labels, is_leaf=lambda x: not isinstance(x, dict))
+        shapes, bands = [leaf.shape for leaf in jax.tree.leaves(labels)], self.initial.preprocessing.bands
+        if (
+            images.ndim != 4
+            or images.shape[-1] != bands
+            or any(shape[:1] != images.shape[:1] for shape in shapes)
+        ):
+            raise JaxresError(
+                f"The step takes images of shape (N, H, W, {bands}) and N labels, not {images.shape} "
+                f"and {', '.join(map(str, shapes))}. Make the batch with model.preprocess."
+            )
+        devices, passes = jax.local_device_count(), self.settings.accumulate
+        if len(images) % (devices * passes) or not len(images):
+            raise JaxresError(
+                f"{len(images)} images cannot be split over {devices} devices and {passes} passes. "
+                f"Give a multiple of {devices * passes}."
+            )
+        return {"image": images, "label": labels}
 
 
 def _rescale(old: State, new: State, finite: jax.Array) -> State:
@@ -226,11 +274,3 @@ def _rescale(old: State, new: State, finite: jax.Array) -> State:
     grown = jnp.where((old.step + 1) % _STEPS_TO_DOUBLE_SCALE == 0, 2 * old.loss_scale, old.loss_scale)
     kept: State = jax.tree.map(lambda a, b: jax.lax.select(finite, a, b), new, old)
     return kept._replace(loss_scale=jnp.where(finite, grown, jnp.maximum(old.loss_scale / 2, 1)))
-
-
-def check_optimizer(optimizer: Any) -> None:
-    """Refuses anything but an optax optimiser."""
-    if not (callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None))):
-        raise JaxresError(
-            f"The optimiser must be one of optax's, such as optax.sgd(0.01), not {optimizer!r}."
-        )

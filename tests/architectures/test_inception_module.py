@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from support import flat
+from helpers.support import flat
 
 import jaxres
 from jaxres.architectures import InceptionResNetV2, catalog
 from jaxres.graph import replay, weights
 from jaxres.graph.trace import trace
-from jaxres.training.tasks import Classification
+from jaxres.tasks.classification import Classification
 
 NARROW = {"depths": (1, 1, 1), "width": 1 / 16}
 
@@ -73,6 +73,6 @@ def test_only_auxiliary_logits_join_the_loss():
     own = Classification(own_loss=lambda x, _: x[:, 0]).loss(
         {"logits": logits, "aux_logits": even + 1}, batch
     )
-    assert alone == pytest.approx({"loss": -np.log(0.75), "top1": 1})
-    assert both == pytest.approx({"loss": -np.log(0.75) + 0.4 * np.log(2), "top1": 1})
-    assert own["loss"] == pytest.approx(np.log(0.75) + 0.4)
+    assert alone == pytest.approx({"loss": -np.log(0.75), "extra_loss": 0, "top1": 1})
+    assert both == pytest.approx({"loss": -np.log(0.75), "extra_loss": 0.4 * np.log(2), "top1": 1})
+    assert own["loss"] + own["extra_loss"] == pytest.approx(np.log(0.75) + 0.4)

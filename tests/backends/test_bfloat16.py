@@ -12,8 +12,8 @@ import numpy as np
 import optax
 import pytest
 from helpers import bfloat16
+from helpers.support import flat, gap, images
 from hypothesis import strategies as st
-from support import flat, gap, images
 
 import jaxres
 from jaxres.backends.cpu.kernels import conv, machine

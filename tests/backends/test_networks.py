@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support import flat, gap, images, tiny_model
+from helpers.support import flat, gap, images, tiny_model
 
 import jaxres
 from jaxres import layers

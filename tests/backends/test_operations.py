@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers.support import assert_same, gap, images
 from hypothesis import strategies as st
-from support import assert_same, gap, images
 
 from jaxres.backends.cpu.kernels import conv, machine, norm, pool
 from jaxres.backends.cpu.kernels.finish import Finish

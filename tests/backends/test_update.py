@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support import gap
+from helpers.support import gap
 
 from jaxres import backends
 from jaxres.backends.cpu.kernels import machine

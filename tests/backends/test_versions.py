@@ -35,7 +35,7 @@ REQUESTS = {
 }
 WITH_ANOTHER_HEADER = """
 import sys, jax, optax, numpy as np, jaxres
-from support import gap, images, tiny_model
+from helpers.support import gap, images, tiny_model
 
 jax.ffi.include_dir = lambda: sys.argv[1]
 model = tiny_model()

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import assert_same, images
+from helpers.support import assert_same, images
 
 from jaxres import backends
 from jaxres.backends.cpu.kernels import machine

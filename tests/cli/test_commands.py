@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import changed, command, flat, refusal, write_classes
+from helpers.support import changed, command, flat, refusal, write_classes
 
 import jaxres
 from jaxres.cli.main import main

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from helpers.support import for_scoring
 
-from jaxres.data import colour, loader, objects
+from jaxres.data import colour, loader
 from jaxres.data.augment import Augmentation
 from jaxres.data.mixing import Mixing
 from jaxres.data.reader import Reader
@@ -18,14 +19,15 @@ def augmented(pixels, count, **fields):
     return np.stack([change(pixels, SMALL, np.random.default_rng(i)) for i in range(count)])
 
 
-def stream(labels, batches, augmentation, share=None, **more):
-    examples = objects.read((NOISE, labels))
-    reader = Reader(examples.fetch, SMALL)
-    found = list(
-        loader.training_batches(
-            examples, reader, augmentation, 8, batches, 0, share or loader.Share(), **more
-        )
-    )
+def stream(labels, batches, augmentation, shard=None, mixing=None, balance=False):
+    dataset, shard = for_scoring((NOISE, labels)), shard or loader.Shard()
+    reader = Reader(dataset.fetch, SMALL)
+    found = list(loader.training_batches(dataset, reader, augmentation, 8, batches, 0, shard, balance))
+    if mixing:
+        found = [
+            mixing(own, 0, shard.place(n * len(own["label"]), 8))
+            for n, own in zip(batches, found, strict=True)
+        ]
     return {key: np.stack([batch[key] for batch in found]) for key in found[0]}
 
 
@@ -87,7 +89,7 @@ def test_everything_at_once_depends_only_on_seed_and_position():
     every = (np.arange(40) % 5, Augmentation((16, 16), 0.3, True, 2, 0.4, 0.1, 9, 0.5))
     more = {"mixing": Mixing(0.2, 1), "balance": True}
     whole, late = (stream(every[0], range(start, 12), every[1], **more) for start in (0, 7))
-    halves = [stream(every[0], range(12), every[1], loader.Share(host, 2, 3), **more) for host in (0, 1)]
+    halves = [stream(every[0], range(12), every[1], loader.Shard(host, 2, 3), **more) for host in (0, 1)]
     for key, values in whole.items():
         assert np.array_equal(late[key], values[7:])
         assert np.array_equal(np.concatenate([half[key] for half in halves], 1), values)

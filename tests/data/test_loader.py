@@ -3,19 +3,20 @@
 import numpy as np
 import pytest
 
-from jaxres.data import folders, loader
+from jaxres.data import loader
 from jaxres.data.augment import Augmentation
 from jaxres.data.reader import Budget, Reader
+from jaxres.data.sources import folders
 from jaxres.preprocessing import Preprocessing
 
 
 @pytest.fixture
 def stream(photos):
-    def stream(batches, seed=0, share=None, budget=0):
+    def stream(batches, seed=0, shard=None, budget=0):
         examples, augmentation = folders.read(photos / "train"), Augmentation((8, 8), 0.35, True)
         reader = Reader(examples.fetch, Preprocessing(), augmentation.short_side, Budget(budget))
         found = list(
-            loader.training_batches(examples, reader, augmentation, 8, batches, seed, share or loader.Share())
+            loader.training_batches(examples, reader, augmentation, 8, batches, seed, shard or loader.Shard())
         )
         return {key: np.stack([batch[key] for batch in found]) for key in ("image", "label")}
 
@@ -32,8 +33,8 @@ def test_each_epoch_has_every_image_with_its_own_label_in_a_new_order(stream):
 
 def test_a_batch_depends_only_on_seed_and_number(stream):
     whole = stream(range(7))["image"]
-    assert np.array_equal(stream(range(4, 7), share=loader.Share(workers=5), budget=5000)["image"], whole[4:])
-    halves = [stream(range(7), share=loader.Share(host, 2))["image"] for host in (0, 1)]
+    assert np.array_equal(stream(range(4, 7), shard=loader.Shard(workers=5), budget=5000)["image"], whole[4:])
+    halves = [stream(range(7), shard=loader.Shard(host, 2))["image"] for host in (0, 1)]
     assert np.array_equal(np.concatenate(halves, axis=1), whole)
     assert not np.array_equal(stream(range(7), seed=1)["image"], whole)
 

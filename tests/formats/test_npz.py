@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import fuzzing
-from support import changed, command, gap
+from helpers.support import changed, command, gap
 
 import jaxres
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import changed, command, flat, gap, images, refusal
+from helpers.support import changed, command, flat, gap, images, refusal
 
 import jaxres
 

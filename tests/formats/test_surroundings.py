@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import command, refusal
+from helpers.support import command, refusal
 
 import jaxres
 

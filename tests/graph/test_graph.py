@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import changed, flat, gap, images, plain_model, tiny_model
+from helpers.support import changed, flat, gap, images, plain_model, tiny_model
 
 import jaxres
 from jaxres import layers

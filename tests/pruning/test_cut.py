@@ -1,15 +1,16 @@
 """Which channels go together, which are chosen, and what the cut network computes."""
 
 import hypothesis
-import networks
 import numpy as np
 import pytest
-from support import flat, gap, tiny_model
+from helpers import networks
+from helpers.support import flat, gap, tiny_model
 
 import jaxres
 from jaxres.graph import channels
 from jaxres.pruning import choosing, criteria, cutting, mending
 from jaxres.surgery import trees
+from jaxres.tasks.classification import Classification
 
 
 def compare_with_masking(model, soft=False):
@@ -148,7 +149,7 @@ def test_the_criterion_that_uses_data_finds_a_large_filter_that_nothing_reads():
     coupling = channels.couple(model.graph, (16, 16))
     own = coupling.units["stage2/block0/conv1"]
     assert criteria.l1(model, coupling)[own].argmax() == 0
-    scores = criteria.fisher(model, coupling, pixels(), 0)[own]
+    scores = criteria.fisher(model, coupling, pixels(), Classification().sensitivity, 0)[own]
     assert (scores[0], scores.max() > 0) == (0, True)
 
 

@@ -9,11 +9,11 @@ import subprocess
 
 import numpy as np
 import pytest
+from helpers.support import QUICK, command, refusal, tiny_model
 from PIL import Image
-from support import QUICK, command, refusal, tiny_model
 
 import jaxres
-from jaxres.reporting import saliency
+from jaxres.tasks import saliency
 
 pytestmark = pytest.mark.xdist_group("report")
 ODD = ["<script>document.title='run'</script>", "\"a\" & 'b' {{ 7 }} $x_$", "猫 قطة"]

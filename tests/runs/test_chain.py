@@ -4,8 +4,8 @@ import signal
 
 import numpy as np
 import pytest
-from processes import Child, saved_steps
-from support import gap
+from helpers.processes import Child, saved_steps
+from helpers.support import gap
 
 import jaxres
 

@@ -8,8 +8,8 @@ import socket
 import time
 
 import pytest
-from processes import Child, is_saving, saved_steps
-from support import assert_close, changed
+from helpers.processes import Child, is_saving, saved_steps
+from helpers.support import assert_close, changed
 
 import jaxres
 

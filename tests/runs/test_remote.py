@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import fsspec
 import pytest
-from support import QUICK, changed
+from helpers.support import QUICK, changed
 
 import jaxres
 

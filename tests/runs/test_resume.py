@@ -6,19 +6,17 @@ import shutil
 import signal
 from unittest import mock
 
-import jax
-import numpy as np
 import optax
 import pytest
-from processes import saved_steps
-from support import QUICK, changed, plain_model, tiny_model
+from helpers.processes import saved_steps
+from helpers.support import QUICK, changed, plain_model, tiny_model
 
 import jaxres
 from jaxres import files
 from jaxres.checkpoint import arrays, claim, run_folder
 from jaxres.data.reader import Reader
-from jaxres.layers import precision
-from jaxres.training import devices, identity
+from jaxres.layers.lowering import Lowering
+from jaxres.training.parallel import Parallel
 
 
 @pytest.fixture
@@ -31,16 +29,16 @@ def finetune(tiny, photos, tmp_path):
 
 def interrupted(start, at):
     """Calls `start`, with Ctrl-C as its `at`-th batch, of training or validation, goes to the devices."""
-    spread, calls = devices.spread, []
+    shard, calls = Parallel.shard, []
 
     def counting(*arguments):
         calls.append(None)
         if len(calls) == at:
             signal.raise_signal(signal.SIGINT)
-        return spread(*arguments)
+        return shard(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(devices, "spread", counting)
+        patch.setattr(Parallel, "shard", counting)
         start()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -73,7 +71,7 @@ def test_random_keys_resume_with_your_own_module_optimiser_and_loss(finetune):
 
 def test_a_run_says_when_auto_has_become_another_precision(finetune, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(precision, "resolve", lambda *_: "bfloat16")
+        patch.setattr(Lowering, "resolve_precision", lambda *_: "bfloat16")
         interrupted(finetune, 3)
     finetune(quiet=False)
     assert "began in bfloat16, and on this machine it goes on in float32" in capsys.readouterr().err
@@ -160,14 +158,6 @@ def test_your_own_optimiser_and_loss_are_part_of_the_recipe(finetune):
         finetune(optimizer=optax.sgd(0.2), loss=loss(1.5))
     with pytest.raises(jaxres.JaxresError, match=r"differs in loss\."):
         finetune(optimizer=optax.sgd(0.1), loss=loss(2.5))
-
-
-def test_arrays_inside_a_compiled_function_are_part_of_its_identity():
-    def digest(value):
-        weights = np.full(3, value, "f4")
-        return identity.of_function(jax.jit(lambda x: x * weights), np.ones(3, "f4"))
-
-    assert digest(1) == digest(1) != digest(2)
 
 
 def test_starting_from_a_run_takes_only_its_weights(finetune, tmp_path):

@@ -2,10 +2,10 @@
 
 import math
 
-import networks
 import numpy as np
 import pytest
-from support import flat, gap, images, tiny_model
+from helpers import networks
+from helpers.support import flat, gap, images, tiny_model
 
 import jaxres
 from jaxres.graph import weights

@@ -4,16 +4,16 @@ import itertools
 import math
 
 import jax
-import networks
 import numpy as np
 import pytest
+from helpers import networks
+from helpers.support import flat
 from scipy import special
-from support import flat
 
 import jaxres
 from jaxres.splitting import assignments, regularizers
 from jaxres.splitting.layout import Layout, Tree
-from jaxres.training import grouping
+from jaxres.tasks import grouping
 
 RNG = np.random.default_rng(0)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import changed, command, flat, gap, images, tiny_model
+from helpers.support import changed, command, flat, gap, images, tiny_model
 
 import jaxres
 from jaxres import layers

@@ -8,9 +8,9 @@ import numpy as np
 import psutil
 import pytest
 import safetensors.numpy
+from helpers.support import changed, flat, gap, images, plain_model, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
-from support import changed, flat, gap, images, plain_model, tiny_model
 
 import jaxres
 from jaxres.surgery import trees

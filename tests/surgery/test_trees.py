@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers.support import assert_close, changed, flat, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, changed, flat, tiny_model
 
 import jaxres
 

@@ -3,11 +3,12 @@
 import numpy as np
 import optax
 import pytest
-from support import flat, gap
+from helpers.support import flat, gap
 
 import jaxres
-from jaxres.training import optimizers, rates
-from jaxres.training.config import Recipe, Update
+from jaxres.recipes.options import Update
+from jaxres.recipes.recipe import Recipe
+from jaxres.training import freezing, optimizers
 
 pytestmark = pytest.mark.xdist_group("pytorch-step")
 
@@ -48,7 +49,7 @@ def test_the_default_optimiser_is_adamw(theirs, monkeypatch):
         model,
         Recipe(optimizer="adamw", weight_decay=0.1, decay_scale={"**": 1.0}),
         lambda _: 0.01,
-        rates.first_steps(model, Update(), {}),
+        freezing.first_steps(model, Update(), {}),
     )
     after, _ = stepped(theirs, adamw)
     for key, expected in flat(theirs["after"].variables).items():

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import scenes
-from support import QUICK
+from helpers import scenes
+from helpers.support import QUICK
 
 import jaxres
 

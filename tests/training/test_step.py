@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, changed, flat, gap, images, plain_model, tiny_model
+from helpers.support import assert_close, changed, flat, gap, images, plain_model, tiny_model
 
 import jaxres
 
@@ -147,12 +147,13 @@ def test_the_state_is_donated_replicas_agree_and_the_model_is_untouched():
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_step_lowers_for_accelerators_with_xlas_own_operations(monkeypatch, platform, precision):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
     step = jaxres.make_step(
         tiny_model(name="resnet50"), optax.adamw(1e-3), precision=precision, clip=1, ema=0.9
     )
-    state, arguments = step.init(), step._arguments(np.uint8(X), Y)
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    traced = jax.jit(step._updater.step).trace(state, *arguments)  # pmap cannot name a platform itself.
+    batch = step.parallel.shard({"image": np.uint8(X), "label": Y})
+    # pmap cannot name a platform itself.
+    traced = jax.jit(step.program()).trace(step.init(), batch, step.parallel.each(False))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "select_and_scatter" in text
     assert "all_reduce" in text

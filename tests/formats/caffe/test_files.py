@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import fuzzing
 from helpers.caffe_files import blob, caffemodel, conv, dense, field, image, layer, norm, pool, relu
-from support import command, flat, gap, images, refusal
+from helpers.support import command, flat, gap, images, refusal
 
 import jaxres
 

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers.caffe_files import blob, conv, dense, image, layer, pool, relu, resnet
-from support import QUICK, changed, command, flat, gap
+from helpers.support import QUICK, changed, command, flat, gap
 
 import jaxres
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from support import changed, flat, gap, images, tiny_model
+from helpers.support import changed, flat, gap, images, tiny_model
 
 import jaxres
 from jaxres import layers

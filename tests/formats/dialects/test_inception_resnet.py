@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import changed, command, flat, gap
+from helpers.support import changed, command, flat, gap
 
 import jaxres
 from jaxres.formats import hub

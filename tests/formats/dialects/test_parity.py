@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support import gap
+from helpers.support import gap
 
 import jaxres
 

@@ -7,7 +7,7 @@ import runpy
 import numpy as np
 import pytest
 from helpers import tf_files
-from support import changed, command, flat, gap
+from helpers.support import changed, command, flat, gap
 
 import jaxres
 from jaxres.formats import hub

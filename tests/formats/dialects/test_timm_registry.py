@@ -9,7 +9,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import command, gap
+from helpers.support import command, gap
 
 import jaxres
 

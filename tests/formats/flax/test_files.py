@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from helpers import fuzzing
-from support import changed, command, flat, gap, images
+from helpers.support import changed, command, flat, gap, images
 
 import jaxres
 from jaxres.surgery import trees

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 from helpers import fuzzing
-from support import command, gap, refusal
+from helpers.support import command, gap, refusal
 
 import jaxres
 from jaxres.formats.source import open_source

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from support import changed, command, flat, gap, images, plain_model, refusal, tiny_model
+from helpers.support import changed, command, flat, gap, images, plain_model, refusal, tiny_model
 
 import jaxres
 from jaxres import layers

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import fuzzing, onnx_text
-from support import changed, command, flat, gap, images, tiny_model
+from helpers.support import changed, command, flat, gap, images, tiny_model
 
 import jaxres
 from jaxres.formats.onnx import reader

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import onnx_text
-from support import flat, gap, images
+from helpers.support import flat, gap, images
 
 import jaxres
 

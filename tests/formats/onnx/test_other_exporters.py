@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import QUICK, changed, flat, gap
+from helpers.support import QUICK, changed, flat, gap
 
 import jaxres
 

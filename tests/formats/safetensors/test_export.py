@@ -10,7 +10,7 @@ import pytest
 import safetensors
 import safetensors.numpy
 from helpers import fuzzing
-from support import changed, command, flat, gap, images, tiny_model
+from helpers.support import changed, command, flat, gap, images, tiny_model
 
 import jaxres
 from jaxres.surgery import trees

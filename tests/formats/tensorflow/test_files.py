@@ -6,8 +6,8 @@ import google_crc32c
 import numpy as np
 import pytest
 from helpers import fuzzing, tf_files
+from helpers.support import command, refusal
 from helpers.tf_files import block, snappy, table, varint
-from support import command, refusal
 
 import jaxres
 from jaxres.formats.tensorflow import records as tf_records

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from helpers import fuzzing
-from support import changed, command, gap, refusal
+from helpers.support import changed, command, gap, refusal
 
 import jaxres
 

@@ -1,0 +1,41 @@
+"""Writing a model for other tools."""
+
+from typing import Any
+
+from jaxres import files
+from jaxres.api import models
+from jaxres.errors import JaxresError
+from jaxres.formats.exporters import WRITERS
+from jaxres.model import Model
+from jaxres.settings import Hints
+
+_NOT_WRITTEN = (
+    *(".pt", ".pth", ".th", ".bin", ".pkl", ".ckpt", ".h5", ".hdf5", ".keras"),
+    *(".npz", ".caffemodel", ".msgpack", ".tflite", ".pb", ".tar", ".zip"),
+)
+
+
+def export(
+    source: Model | files.Location, out: files.Location, *, overwrite: bool = False, **hints: Any
+) -> None:
+    """Writes a model in the format that the name `out` asks for.
+
+    Args:
+        source: a model or any SOURCE.
+        out: a `.safetensors` file, an `.onnx` file, or a folder, as for `save`.
+        overwrite: replace what is there. A file is replaced only once the new one is whole.
+        **hints: as for `load`.
+    """
+    path = files.locate(out)
+    kind = path.suffix.lower()
+    if kind in _NOT_WRITTEN:
+        raise JaxresError(
+            f"jaxres does not write {kind} files. Name a .safetensors file, an .onnx file or a folder."
+        )
+    model = models.checked(models.as_model(source, Hints.only(hints)))
+    if kind not in WRITERS:
+        return models.save(model, path, overwrite=overwrite)
+    model.require_graph(f"export to {kind[1:]}")
+    files.refuse_existing(path, overwrite)
+    with files.replacing(path) as whole:
+        WRITERS[kind](model, whole)

@@ -1,0 +1,190 @@
+"""Predictions and features for any number of images."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxres import backends, cache, console, files, settings
+from jaxres.api import models
+from jaxres.data import images, loader
+from jaxres.data.reader import Reader
+from jaxres.data.sources import folders
+from jaxres.errors import JaxresError
+from jaxres.model import Model
+from jaxres.recipes import refusals
+from jaxres.reporting import outputs
+from jaxres.runs import hosts
+from jaxres.settings import Hints, Inference, Predicting
+from jaxres.surgery import head
+from jaxres.tasks import choosing
+from jaxres.tasks.task import Task
+
+
+def predict(
+    source: Model | files.Location, images: Any, *, quiet: bool = False, **options: Any
+) -> list[dict[str, Any]]:
+    """The most likely class of each image. Unreadable files among others are named and skipped.
+
+    Args:
+        source: a model or any SOURCE.
+        images: a file, a folder, a uint8 array, a Pillow image, or a list of those.
+        quiet: print no progress or notices.
+        **options: every flag of `jaxres predict`, such as `top_k`, `csv`, `features` and the hints.
+
+    Returns:
+        For each image, its path (for an array, its index) as `image`, its `label` and that one's `probability`.
+        `top_k` adds `top`, and a multi-label model adds `labels`, those over one half: lists of the same pairs.
+        A segmentation network gives `mask`, an array of class numbers, and its commonest class as `label`. With
+        `out`, `mask` and `overlay` are the paths of files in that folder.
+    """
+    with console.quiet(quiet):
+        return [prediction for _, prediction in predictions(source, images, options)]
+
+
+def predictions(
+    source: Model | files.Location, images: Any, options: dict[str, Any], as_command: bool = False
+) -> Iterator[tuple[Task, dict[str, Any]]]:
+    """As `predict`, one at a time. The files that were asked for appear once the last has been taken.
+
+    The command may set up the whole process, and it writes a task's pictures even without `out`.
+    """
+    settings.refuse_unknown(options, Inference, Predicting, Hints)
+    how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
+    with hosts.explaining_failures(), contextlib.ExitStack() as stack:
+        if len(items) > how.batch_size:
+            if as_command:
+                backends.prepare_process()
+            stack.enter_context(backends.reusing_memory())
+        stack.enter_context(cache.programs())
+        table = wanted.csv and stack.enter_context(outputs.table(files.locate(wanted.csv), wanted.overwrite))
+        matrix = wanted.features and stack.enter_context(
+            outputs.matrix(files.locate(wanted.features), wanted.overwrite)
+        )
+        model = models.checked(models.as_model(source, Hints.of(options)))
+        task = choosing.of_model(model)
+        refusals.unsupported(wanted.given, task.unsupported, task.gives)
+        out = wanted.out or ("predictions" if as_command and task.files else None)
+        places = (
+            outputs.picture_paths(items, files.locate(out), task.files, wanted.overwrite) if out else None
+        )
+
+        size, done = task.batch_size(model, min(how.batch_size, len(items))), 0
+        show = stack.enter_context(console.progress("Predicting", len(items)))
+        for index, output in _outputs(
+            model, items, size, how.precision, _layer(model, wanted), matrix or None
+        ):
+            prediction = {"image": items[index] if isinstance(items[index], str) else index}
+            image = functools.cache(functools.partial(_pixels, model, items[index]))
+            if not np.isfinite(output).all():
+                raise JaxresError(
+                    f"The logits for {prediction['image']} are not finite. Check the weights, --std and --precision."
+                )
+            if output.size:
+                prediction |= task.prediction(output, image, wanted.top_k)
+            if places:
+                for name, picture in task.pictures(prediction, image()).items():
+                    with files.replacing(places[index][name]) as whole:
+                        picture.save(whole, quality=90)
+                    prediction[name] = str(places[index][name])
+            if table:
+                table(prediction)
+            yield task, prediction
+            show(done := done + 1, "")
+    if done < len(items):
+        console.say(f"Skipped {len(items) - done:,} of {len(items):,} images.")
+
+
+def _outputs(
+    model: Model,
+    items: list[Any],
+    size: int,
+    precision: str,
+    layer: str | None,
+    add_features: Callable[..., None] | None,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The index and the logits of each image that can be read. A backbone's logits are empty."""
+    for indices, pixels in _batches(items, model, size):
+        batch = model.preprocessing.normalize(
+            np.pad(np.stack(pixels), ((0, size - len(pixels)), *[(0, 0)] * 3))
+        )
+        if layer and add_features:
+            found = model.features(batch, [layer, "logits"] if model.num_classes else [layer], precision)
+            features = np.asarray(found[layer])[: len(indices)]
+            add_features(features.mean((1, 2)) if features.ndim == 4 else features)
+        else:
+            found = {"logits": model(batch, precision)}
+        yield from zip(indices, np.asarray(found.get("logits", np.zeros((size, 0)))), strict=False)
+
+
+def _pixels(model: Model, item: Any) -> np.ndarray:
+    """An image at its own size."""
+    raw = model.preprocessing.channels == "raw"
+    return model.preprocessing.to_bands(images.read_image(item, raw) if isinstance(item, str) else item)
+
+
+def _layer(model: Model, wanted: Predicting) -> str | None:
+    if not wanted.features:
+        if wanted.layer:
+            raise JaxresError("--layer says where features are taken. Pass --features FILE too.")
+        if not model.num_classes:
+            raise JaxresError(
+                "The model is a backbone, without a head. Give it one with `jaxres finetune`, or pass --features FILE."
+            )
+        return None
+    graph = model.require_graph("give features")
+    heads = head.classifiers(graph)
+    end = graph.taps.get(head.FEATURES) or next(iter(graph.outputs))
+    return wanted.layer or (heads[0].inputs[0] if heads else end)
+
+
+def _expanded(given: Any) -> Iterator[Any]:
+    """Paths of files, and arrays."""
+    single = isinstance(given, np.ndarray | jax.Array) and given.ndim < 4
+    items = (
+        [given]
+        if single or isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
+        else list(given)
+    )
+    if not items:
+        raise JaxresError("No images were given. Name a file or a folder.")
+    for item in items:
+        if not isinstance(item, str | os.PathLike):
+            yield item
+        elif (path := files.locate(item)).is_dir():
+            names = folders.listing(path).images
+            if not names:
+                raise JaxresError(f"{path} holds no images. Check the path.")
+            yield from (os.path.join(path, name) for name in names)
+        elif path.exists():
+            yield os.fspath(item)
+        else:
+            raise JaxresError(f"{os.fspath(item)} does not exist. Check the path.")
+
+
+def _batches(items: list[Any], model: Model, size: int) -> Iterator[tuple[list[int], list[np.ndarray]]]:
+    reader = Reader(lambda name: images.read_bytes(files.locate(name)), model.preprocessing)
+
+    def fitted(index: int) -> np.ndarray | None:
+        return (
+            reader(items[index]) if isinstance(items[index], str) else model.preprocessing.fit(items[index])
+        )
+
+    indices, pixels, found = [], [], False
+    with contextlib.closing(loader.parallel(fitted, range(len(items)))) as stream:
+        for index, image in enumerate(stream):
+            if image is not None:
+                indices.append(index)
+                pixels.append(image)
+                found = True
+            if len(pixels) == size or (pixels and index == len(items) - 1):
+                reader.report()
+                yield indices, pixels
+                indices, pixels = [], []
+    if not found:
+        raise images.BadImageError(items[0], reader.broken[items[0]])
+    reader.report()

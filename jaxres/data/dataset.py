@@ -1,0 +1,96 @@
+"""A set of labelled images, wherever they are kept."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from jaxres import files
+from jaxres.data.augment import Augmentation
+from jaxres.data.images import Stored
+from jaxres.data.reader import Budget, Reader
+from jaxres.preprocessing import Preprocessing
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Labelled images, not yet read. Each kind of label has a subclass.
+
+    Attributes:
+        origin: where they are, for messages.
+        names: each image's name within the origin.
+        fetch: gives the image of a name.
+        labels: an array with a row for each image.
+        classes: the class names, if the labels are classes.
+    """
+
+    origin: str
+    names: Sequence[str]
+    fetch: Callable[[str], Stored]
+    labels: Any = None
+    classes: list[str] = dataclasses.field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def kind(self) -> str:
+        """The task that such labels are for."""
+        raise NotImplementedError
+
+    @property
+    def location(self) -> str | None:
+        """The same text for every way to name the origin; None for data in memory."""
+        if self.origin.startswith("tfds:"):
+            return self.origin
+        return files.real(files.Path(self.origin)) if files.Path(self.origin).exists() else None
+
+    def target(self, index: int) -> Any:
+        """An image's label as a batch holds it: an array, or a dict of them."""
+        return self.labels[index]
+
+    def take(self, chosen: np.ndarray) -> Self:
+        """The images for which a boolean mask is true."""
+        names = [self.names[index] for index in np.flatnonzero(chosen).tolist()]
+        return dataclasses.replace(
+            self, names=names, labels=None if self.labels is None else self.labels[chosen]
+        )
+
+    def contents(self) -> list[Any]:
+        """The texts and arrays that tell this set from another, without reading its images."""
+        return ["\n".join(self.classes), "\n".join(self.names), self.labels]
+
+    def strata(self) -> np.ndarray:
+        """A number for each image. A hold-out takes the same share of every number."""
+        return np.zeros(len(self), int)
+
+    def balancing_weights(self) -> np.ndarray:
+        """How often each image is drawn with `--balance`: every stratum equally often."""
+        strata = self.strata()
+        weights: np.ndarray = 1 / np.bincount(strata)[strata]
+        return weights
+
+    def for_training(self) -> "Dataset":
+        """The set to train on. Refuses one from which nothing can be learned."""
+        return self
+
+    def numbered_like(self, train: Any) -> "Dataset":
+        """This validation set, with its labels numbered as the training set's are."""
+        return self
+
+    def check_readable(self, readable: Self) -> None:
+        """Says what is lost if only these of its images can be read."""
+
+    def reader(
+        self,
+        preprocessing: Preprocessing,
+        budget: Budget | None = None,
+        augmentation: Augmentation | None = None,
+    ) -> Reader:
+        """What decodes the images: for scoring, or for this augmentation."""
+        if augmentation is None:
+            return Reader(self.fetch, preprocessing, None, budget)
+        return Reader(
+            self.fetch, preprocessing.replace(size=augmentation.size), augmentation.short_side, budget
+        )

@@ -1,0 +1,1 @@
+"""Where images and labels are kept: folders, lists, tables, TFDS and Python objects."""

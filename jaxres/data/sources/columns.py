@@ -1,0 +1,42 @@
+"""Labels as a table or a Python program gives them, before a task has read them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxres.data.dataset import Dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One label for each image.
+
+    Attributes:
+        name: its header, if it has one.
+        cells: a table's texts, or a program's values.
+        lines: in a table, each cell's line number.
+        classes: the class names that the data states.
+        spaced: whether the rest of the table suggests that spaces part classes, or that they do not.
+    """
+
+    name: str
+    cells: Any
+    lines: Sequence[int] | None = None
+    classes: Sequence[str] = ()
+    spaced: bool | None = None
+
+
+class Parser(Protocol):
+    """Reads labels for a task. `jaxres.tasks.choosing` has the one implementation."""
+
+    @property
+    def usual_columns(self) -> Sequence[str]:
+        """The label columns to take if a table has them all, and none were named."""
+
+    def parse(self, images: Dataset, columns: list[Column]) -> Dataset:
+        """The images with these labels."""
+
+    def kind_of_batch(self, labels: np.ndarray) -> str:
+        """The task that a batch's labels are for."""

@@ -1,0 +1,117 @@
+"""Data that a Python program holds: a pair of arrays, or any indexable set of (image, label)."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxres import console, files
+from jaxres.data import images, loader
+from jaxres.data.dataset import Dataset
+from jaxres.data.sources.columns import Column
+from jaxres.errors import JaxresError, some
+
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "x", "path"), ("label", "labels", "target", "y")
+KINDS = (
+    "Give a folder, a list file, tfds:NAME, (images, labels), an indexable set of (image, label), or an "
+    "iterable of such batches."
+)
+
+
+def pair(item: Any) -> tuple[Any, Any]:
+    """The image and the label of an example or of a batch."""
+    if isinstance(item, Mapping):
+        found = [next((key for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
+        if None in found:
+            raise JaxresError(
+                f"The data has the keys {some(list(map(str, item)))}. Call them image and label."
+            )
+        return item[found[0]], item[found[1]]
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return item[0], item[1]
+    raise JaxresError(
+        f"The data holds a {type(item).__name__} where an image and its label should be. {KINDS}"
+    )
+
+
+def without_pandas(data: Any) -> Any:
+    """A DataFrame, or a pair with a Series in it, as plain columns. pandas would look rows up by its index."""
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = {name: data[name] for name in data.columns}
+    if not _is_columns(data):
+        return data
+    return tuple(column.tolist() if hasattr(column, "iloc") else column for column in pair(data))
+
+
+def is_indexable(data: Any) -> bool:
+    """Whether the data gives single examples by number. A list of batches does not."""
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        return False
+    return _is_columns(data) or not len(data) or len(getattr(pair(data[0])[0], "shape", ())) < 4
+
+
+def read(data: Any) -> tuple[Dataset, list[Column]]:
+    """The images and the labels of a pair of arrays, or of an indexable set."""
+    if _is_columns(data):
+        pictures, given = pair(data)
+        if len(pictures) != len(given):
+            raise JaxresError(
+                f"The data has {len(pictures)} images and {len(given)} labels. Give one for each."
+            )
+        picture: Callable[[int], Any] = pictures.__getitem__
+    else:
+        given, picture = _labels_of(data), lambda index: pair(data[index])[0]
+    if not len(given):
+        raise JaxresError(f"The data is empty. {KINDS}")
+    names = [f"image {index}" for index in range(len(given))]
+    unlabelled = Dataset("the data", names, lambda name: _stored(picture(int(name[6:]))))
+    return unlabelled, [Column("", given, classes=_class_names(data))]
+
+
+def channels_last(array: np.ndarray) -> np.ndarray:
+    """An image or a batch as height x width x bands, where PyTorch has the bands first."""
+    first = array.ndim >= 3 and array.shape[-3] <= 4 < array.shape[-1]
+    return np.moveaxis(array, -3, -1) if first else array
+
+
+def _is_columns(data: Any) -> bool:
+    """Whether it is (images, labels), and not a set of two examples."""
+    if isinstance(data, Mapping):
+        return True
+    if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[0], Mapping):
+        return False
+    if isinstance(data[0], tuple | list) and len(data[0]) == 2:
+        # Two images have one type and rank, unlike an image and its label.
+        return len({(type(part), getattr(part, "ndim", None)) for part in data[0]}) == 1
+    return all(hasattr(column, "__len__") for column in data)
+
+
+def _labels_of(data: Any) -> Any:
+    """A torchvision set lists its labels. Of any other, every example has to be read once."""
+    listed: Any = getattr(data, "targets", None)
+    sample = range(0, len(data), max(len(data) // 16, 1))
+    whole = listed is not None and len(listed) == len(data)
+    if whole and all(np.array_equal(listed[index], pair(data[index])[1]) for index in sample):
+        return listed
+    labels = []
+    with console.progress("Reading labels", len(data)) as show:
+        for label in loader.parallel(lambda index: pair(data[index])[1], range(len(data)), None):
+            labels.append(label)
+            show(len(labels), "")
+    return labels
+
+
+def _class_names(data: Any) -> list[str]:
+    """As torchvision, Hugging Face's datasets or TFDS give them."""
+    features = getattr(getattr(data, "dataset_info", data), "features", None) or {}
+    feature = next((features[key] for key in _LABEL_KEYS if key in features), None)
+    names = getattr(data, "classes", None)
+    return [str(name) for name in (getattr(feature, "names", ()) if names is None else names)]
+
+
+def _stored(picture: Any) -> images.Stored:
+    if isinstance(picture, str | os.PathLike):
+        return images.read_bytes(files.locate(picture))
+    return picture if isinstance(picture, bytes | Image.Image) else channels_last(np.asarray(picture))

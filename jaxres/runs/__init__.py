@@ -1,0 +1,1 @@
+"""Everything that makes a loop survive: identity, checkpoints, signals and several hosts."""

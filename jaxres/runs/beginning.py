@@ -1,0 +1,176 @@
+"""Making a folder a run's own: beginning anew, or recognising the run that it holds."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxres import console, files, metrics
+from jaxres.checkpoint import claim, destination, run_folder
+from jaxres.checkpoint.arrays import DamagedError
+from jaxres.checkpoint.model_folder import Saved
+from jaxres.checkpoint.run_folder import RunFolder
+from jaxres.errors import JaxresError, some
+from jaxres.graph.graph import Graph
+from jaxres.recipes import refusals, resolve, text
+from jaxres.recipes.options import RECIPE_GROUPS, RunOptions
+from jaxres.recipes.recipe import Recipe
+from jaxres.runs import hosts, identity, migration
+from jaxres.runs.job import Job, Plan
+from jaxres.version import __version__
+
+_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+_RECIPE_OPTIONS = [name for group in RECIPE_GROUPS for name in group.model_fields]
+_ALWAYS_SHOWN = ("label_smoothing", "flip", "seed")
+
+
+def refuse_occupied(out: files.Path, overwrite: bool) -> None:
+    """Refuses, before any work is done, a folder that holds anything but a run."""
+    if overwrite or not RunFolder(out).exists():
+        destination.check(out, run_folder.NAMES, overwrite)
+
+
+@contextlib.contextmanager
+def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], None]]]:
+    """Holds the job's folder.
+
+    Yields:
+        The plan, with the stored recipe if the run has begun before; the run's result if it is finished; and a
+        check to call on the first host before each write.
+    """
+    plan, folder = Plan(job), RunFolder(job.folder)
+    own = plan.record()
+    if any(identity.differences(json.loads(other), own) for other in hosts.gather(json.dumps(own))):
+        raise JaxresError("The hosts differ in weights, data or options. Run the same command on each.")
+    with contextlib.ExitStack() as stack:
+        checks = []
+
+        def claimed() -> dict[str, Any] | None:
+            checks.append(stack.enter_context(claim.claim(job.folder)))
+            return _stored_or_begun(folder, plan, own)
+
+        stored = hosts.on_first(claimed)
+        plan = _resumed(plan, stored) if stored else plan
+        result = stored["result"] if stored else None
+        if not result:
+            _announce(plan)
+        yield plan, result, lambda: checks[0]()
+
+
+def saved_model(folder: RunFolder) -> Saved | None:
+    """The best model so far of the run in a folder, if there is one."""
+    with contextlib.suppress(JaxresError), console.quiet():
+        return folder.open_model()
+    return None
+
+
+def _stored_or_begun(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict[str, Any] | None:
+    """What the hosts need of this run if the folder holds it. Otherwise it begins there.
+
+    An unfinished run resumes even with `overwrite`: a scheduler repeats the very command that it preempted.
+    """
+    overwrite = plan.job.options.overwrite
+    refuse_occupied(folder.path, overwrite)
+    if folder.holds_work() and not (overwrite and folder.is_finished() and not plan.job.surgery.protected):
+        try:
+            about, saved = folder.about(), saved_model(folder)
+            record = migration.from_version_1(about, saved) if about["version"] == 1 else about
+            differing = identity.differences(record, own)
+            obstacle = (
+                f"{folder.path} holds another run. It differs in {some(differing, 8)}." if differing else ""
+            )
+        except DamagedError as error:
+            obstacle = str(error)
+        if not obstacle:
+            if (
+                about.get("precision", plan.step.precision) != plan.step.precision
+                and not folder.is_finished()
+            ):
+                console.say(
+                    f"The run began in {about['precision']}, and on this machine it goes on in {plan.step.precision}."
+                )
+            stored = {"recipe": json.dumps(record["recipe"]), "result": folder.result()}
+            if saved and saved.graph and saved.graph != plan.job.model.graph:
+                stored |= {
+                    "graph": json.dumps(saved.graph.to_json()),
+                    "variables": jax.device_get(saved.variables()),
+                }
+            return stored
+        if not overwrite:
+            raise JaxresError(
+                f"{obstacle} Choose another --out, or pass --overwrite to replace the run. To train on from its "
+                f"weights, use --from {folder.path} with a new --out."
+            )
+    with files.writing(folder.path):
+        destination.clear(folder.path)
+    about = {
+        "scores": metrics.to_json(plan.metrics),
+        "trained_on": plan.feed.train.location or plan.feed.train.origin,
+        "config": _config(plan),
+        "libraries": _versions(),
+        "devices": [device.device_kind for device in jax.devices()],
+        "precision": plan.step.precision,
+    }
+    folder.begin({**own, **plan.job.about, **about})
+    return None
+
+
+def _resumed(plan: Plan, stored: dict[str, Any]) -> Plan:
+    """The plan with the stored recipe, and with the stored network if this machine would have cut another."""
+    values, job = json.loads(stored["recipe"]), plan.job
+    recipe = Recipe.of(values if "steps" in values else values | resolve.length(values, plan.facts))
+    if "graph" in stored:
+        graph = Graph.from_json(json.loads(stored["graph"]))
+        job = dataclasses.replace(job, model=job.model.replace(network=graph, variables=stored["variables"]))
+    elif json.dumps(recipe.model_dump()) == json.dumps(plan.recipe.model_dump()):
+        return plan
+    with console.quiet():  # What there is to say of the images has been said.
+        return Plan(job, recipe)
+
+
+def _config(plan: Plan) -> dict[str, Any]:
+    """Every option with its value in this run."""
+    options, recipe = plan.job.options, plan.recipe
+    values = (
+        dict(options)
+        | {name: getattr(recipe, name) for name in _RECIPE_OPTIONS}
+        | {"teacher": options.teacher}
+    )
+    if not recipe.optimizer:
+        values |= dict.fromkeys(refusals.SET_BY_OPTIMIZER) | {"optimizer": options.optimizer}
+    return {name: text.plain(value) for name, value in values.items()}
+
+
+def _versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
+def _announce(plan: Plan) -> None:
+    recipe, config, facts = plan.recipe, _config(plan), plan.facts
+    # What is off, or what has its default and could be left unsaid, is only in run.json.
+    unsaid = {name: text.plain(value) for name, value in RunOptions() if name not in _ALWAYS_SHOWN}
+    unsaid |= {
+        "mimic": 0,
+        "small_first": 0,
+        "pad": 0,
+        "warmup": 0 if recipe.warmup_epochs is not None else None,
+    }
+    shown = {
+        name: config[name] for name in _RECIPE_OPTIONS if name not in unsaid or config[name] != unsaid[name]
+    }
+    console.say(f"Recipe: {text.as_flags(shown)}")
+    console.say(f"With jaxres {__version__}, {', '.join(map(' '.join, _versions().items()))}.")
+    images = f"{facts.images:,} images" if facts.images else plan.feed.train.origin
+    epochs = f" ({recipe.steps / recipe.steps_per_epoch:.3g} epochs)" if facts.images else ""
+    crops = "" if facts.stream_batch else f" at {recipe.train_size[0]}x{recipe.train_size[1]}"
+    optimizer = f"{recipe.optimizer} at {recipe.lr:g}" if recipe.optimizer else "your optimiser"
+    console.say(
+        f"Training on {images}, validating on {facts.validated:,}: {recipe.steps:,} steps{epochs} of "
+        f"{recipe.batch_size * recipe.accumulate}{crops}, {optimizer}, {plan.step.precision} on "
+        f"{facts.devices} x {jax.local_devices()[0].device_kind}."
+    )
+    plan.say_what_never_trains()

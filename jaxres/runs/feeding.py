@@ -1,0 +1,135 @@
+"""Reading a run's images before it starts, and giving it its batches."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Generator
+
+import jax
+import numpy as np
+import psutil
+
+from jaxres import console
+from jaxres.data import loader, passes
+from jaxres.data.augment import Augmentation
+from jaxres.data.dataset import Dataset
+from jaxres.data.loader import Batch, Shard
+from jaxres.data.mask_reader import JointAugmentation
+from jaxres.data.mixing import Mixing
+from jaxres.data.reader import Budget, Reader
+from jaxres.data.sources.streams import Stream
+from jaxres.errors import JaxresError
+from jaxres.preprocessing import Preprocessing
+from jaxres.recipes.options import Running
+from jaxres.recipes.recipe import Phase, Recipe
+from jaxres.runs import hosts, identity
+from jaxres.tasks.task import Data
+
+_MOST_CHECKED = 20_000
+_SAMPLED = 100
+_MOST_CACHE_BYTES = 8e9
+
+
+class Feed:
+    """A run's data, without the images that were found broken.
+
+    Attributes:
+        train: what is trained on.
+        validation: the pass over what is scored.
+        digests: of both, which cover the names, the labels and the contents of the files that were read.
+        short_side: the training images' median.
+        broken: why each training image that could not be read so far was skipped.
+    """
+
+    def __init__(
+        self, train: Data, val: Data, preprocessing: Preprocessing, recipe: Recipe, running: Running
+    ) -> None:
+        self._preprocessing = preprocessing
+        self._shard = Shard(jax.process_index(), jax.process_count(), running.workers)
+        free = min(psutil.virtual_memory().available / 4, _MOST_CACHE_BYTES)
+        budget = Budget(free if running.cache_gb is None else running.cache_gb * 1e9)
+        self.train, self.short_side, self.broken = train, math.inf, dict[str, str]()
+
+        if isinstance(train, Stream):
+            digest = identity.digest(hosts.gather(identity.digest(train.first.values())))
+        else:
+            self._reader = train.reader(preprocessing, budget, _augmentation(recipe, recipe.train_size))
+            readable, digest, self.short_side = self._check(train, self._reader)
+            train.check_readable(readable)
+            self.train, self.broken = readable, self._reader.broken
+        if 2 * self.short_side <= min(preprocessing.size):
+            console.say(
+                f"The images, of about {self.short_side:.0f} px, are upsampled to the model's "
+                f"{min(preprocessing.size)} px. A smaller --size is faster."
+            )
+
+        if isinstance(val, Stream):
+            val_digest = identity.digest(array for batch in val.once() for array in batch.values())
+            self.validation = passes.over_stream(val, preprocessing)
+        else:
+            reader = val.reader(preprocessing, budget)
+            readable, val_digest, _ = self._check(val, reader)
+            self.validation = passes.over_dataset(readable, reader)
+        self.digests = {"training data": digest, "validation data": val_digest}
+
+    def batches(self, recipe: Recipe, phase: Phase, steps: range) -> Generator[Batch]:
+        """This host's images for each of these steps. A stream may end before they do."""
+        numbers = range(steps.start * recipe.accumulate, steps.stop * recipe.accumulate)
+        size, shard, mixing = recipe.batch_size, self._shard, Mixing(recipe.mixup, recipe.cutmix)
+        own, parts = size // shard.hosts, []
+        if isinstance(self.train, Stream):
+            source = self.train.rebatched(own, self._preprocessing, repeat=True)
+            skipped = numbers.start  # The only way to a later batch is through the earlier ones.
+        else:
+            augmentation, skipped = _augmentation(recipe, phase.size or recipe.train_size), 0
+            source = loader.training_batches(
+                self.train, self._reader, augmentation, size, numbers, recipe.seed, shard, recipe.balance
+            )
+        with contextlib.closing(source):
+            for number, batch in zip(numbers, itertools.islice(source, skipped, None), strict=False):
+                if len(batch["image"]) == own:
+                    parts.append(
+                        mixing(batch, recipe.seed, shard.place(number * own, size)) if mixing else batch
+                    )
+                if len(parts) == recipe.accumulate:
+                    yield loader.joined(parts)
+                    parts = []
+
+    def _check(self, dataset: Dataset, reader: Reader) -> tuple[Dataset, str, float]:
+        """Reads every image once, which also fills the cache; of a very large set, only a sample.
+
+        Each host reads its own part. A broken image that was not in the sample is skipped when it is met.
+        """
+        shard = self._shard
+        sample = range(0, len(dataset), 1 if len(dataset) <= _MOST_CHECKED else len(dataset) // _SAMPLED)
+        own, rows = sample[shard.host :: shard.hosts], []
+        with console.progress("Reading", len(own)) as show:
+            for row in loader.parallel(
+                lambda i: (i, *reader.inspect(dataset.names[i])[1:]), own, shard.workers
+            ):
+                rows.append(row)
+                show(len(rows), "")
+        reader.report()
+        table = np.concatenate(hosts.gather(np.array(rows, np.int64).reshape(-1, 3)))
+        index, checksums, sides = table[table[:, 0].argsort()].T
+        if not sides.any():
+            why = "".join(f" ({name}: {reason})" for name, reason in list(reader.broken.items())[:1])
+            raise JaxresError(f"None of the images in {dataset.origin} can be read{why}. Copy them again.")
+        good = np.ones(len(dataset), bool)
+        good[index[sides == 0]] = False
+        kept = dataset if good.all() else dataset.take(good)
+        return (
+            kept,
+            identity.digest([*kept.contents(), checksums[sides > 0]]),
+            float(np.median(sides[sides > 0])),
+        )
+
+
+def _augmentation(recipe: Recipe, size: tuple[int, int]) -> Augmentation:
+    fields = recipe.model_dump(include={field.name for field in dataclasses.fields(Augmentation)})
+    return (
+        JointAugmentation(size, scales=recipe.scales, **fields)
+        if recipe.scales
+        else Augmentation(size, **fields)
+    )

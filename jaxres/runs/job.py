@@ -1,0 +1,201 @@
+"""A run as it was asked for, and what that comes to: its recipe, its data and its step."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxres import console, files, metrics, paths
+from jaxres.data.sources.streams import Stream
+from jaxres.errors import JaxresError, some
+from jaxres.model import Model
+from jaxres.recipes import refusals, resolve, text
+from jaxres.recipes.options import RunOptions
+from jaxres.recipes.recipe import Recipe
+from jaxres.runs import fingerprints, identity
+from jaxres.runs.feeding import Feed
+from jaxres.tasks.distillation import Distillation
+from jaxres.tasks.task import Data, Task
+from jaxres.training import freezing, optimizers
+from jaxres.training.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Surgery:
+    """What pruning or splitting adds to a run.
+
+    Attributes:
+        whole: the model before the cut. Its last bits can depend on the machine, so it identifies the run.
+        settings: of the surgery, of which the user gave those named in `given`.
+        inputs: further entries of the run's identity.
+        defaults: for the run's options.
+        changes: the settings that it imposes on a recipe.
+        factors: on the rate of some parameters, by key.
+        objective: makes what is minimised from the usual task.
+        pictures: draws the variables for TensorBoard.
+        last_is_best: the newest model always counts as the best.
+        protected: once finished, the run is not overwritten, since a later one has yet to end.
+    """
+
+    whole: Model | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    given: frozenset[str] = frozenset()
+    inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    factors: Callable[[Recipe], dict[str, float]] = lambda _: {}
+    objective: Callable[[Task, Recipe], Task] = lambda task, _: task
+    pictures: Callable[[Any], dict[str, str]] | None = None
+    last_is_best: bool = False
+    protected: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a command asks for.
+
+    Attributes:
+        command: "finetune", "train", "prune", "split" or "grouping".
+        weights: the digest of the weights that it starts from.
+        new_head: the keys of the parameters that are new.
+        about: what `run.json` says of the command line and the start.
+        began: when the command started, by `time.monotonic`.
+    """
+
+    command: str
+    model: Model
+    task: Task
+    train: Data
+    val: Data
+    options: RunOptions
+    teacher: Model | None
+    weights: str
+    new_head: list[str]
+    folder: files.Path
+    about: Mapping[str, Any]
+    began: float
+    surgery: Surgery = dataclasses.field(default_factory=Surgery)
+
+
+class Plan:
+    """A job, ready to run. The options are checked against the model before the images are read.
+
+    Attributes:
+        metrics: the task's, with the one that chooses the best model first.
+    """
+
+    def __init__(self, job: Job, stored: Recipe | None = None) -> None:
+        self.job = job
+        draft = stored or self._resolve(_facts(job, job.train, 1))
+        self._rules(draft)
+        self.feed = Feed(job.train, job.val, job.model.preprocessing, draft, job.options)
+        self.facts = _facts(job, self.feed.train, self.feed.validation.count or 1, self.feed.short_side)
+        self.recipe = recipe = stored or self._resolve(self.facts)
+        refusals.unworkable(recipe, (), job.model, self.facts.devices, self.facts.hosts)
+        self.metrics = [*job.task.metrics, metrics.LOSS]
+        self.step = self._step(recipe)
+
+    def record(self) -> dict[str, Any]:
+        """The run's identity and recipe, as `run.json` has them."""
+        job, options, teacher = self.job, self.job.options, self.job.teacher
+        chosen = {
+            name: text.plain(value) for name, value in options.given.items() if name in identity.CHOICES
+        }
+        chosen |= {name: value for name, value in job.surgery.settings.items() if name in job.surgery.given}
+        inputs = {
+            "command": job.command,
+            "starting weights": job.weights,
+            "network": fingerprints.of_network(job.surgery.whole or job.model),
+            "preprocessing": identity.of_preprocessing(job.model),
+            **self.feed.digests,
+            "teacher": None,
+            "loss": None,
+            "optimizer function": None,
+        }
+        if teacher and self._is_taught:
+            graph = identity.of_graph(teacher.graph) if teacher.graph else ""
+            weights = identity.of_weights(teacher, job.model.classes or [])
+            inputs["teacher"] = identity.digest([weights, graph, str(teacher.preprocessing)])
+        if options.loss:
+            task = job.task.configured(Recipe(), options.loss, job.train)
+            inputs["loss"] = fingerprints.of_loss(task, job.model, self.feed.validation)
+        if not self.recipe.optimizer:
+            params = job.model.variables["params"]
+            inputs["optimizer function"] = fingerprints.of_optimizer(
+                options.optimizer, params, self.recipe.steps
+            )
+        return identity.record(chosen, inputs | dict(job.surgery.inputs), self.recipe)
+
+    def say_what_never_trains(self) -> None:
+        """Names a new head that is frozen, and layers that the run ends too soon for."""
+        first_steps, steps = self.step.first_steps, self.recipe.steps
+        if any(first_steps[key] >= steps for key in self.job.new_head):
+            console.say("The new head is frozen, so it stays random. Narrow --freeze to train it.")
+        short = paths.paths_of(first_steps)
+        if late := [short[key] for key, first in first_steps.items() if steps <= first < freezing.NEVER]:
+            console.say(
+                f"The run ends before --unfreeze reaches {some(paths.summarize(late, short.values()))}."
+            )
+
+    @property
+    def _is_taught(self) -> bool:
+        return bool(self.recipe.distill or self.recipe.mimic)
+
+    def _resolve(self, facts: resolve.Facts) -> Recipe:
+        job = self.job
+        recipe = resolve.resolve(
+            job.options.model_copy(update=job.surgery.changes), job.model, facts, job.task
+        )
+        return recipe.model_copy(update={"surgery": dict(job.surgery.settings)})
+
+    def _rules(self, recipe: Recipe) -> tuple[dict[str, float], dict[str, float]]:
+        """Each key's first step, and each parameter's factor on the rate."""
+        model, late = self.job.model, recipe.phases[-1]
+        unfreeze = {
+            pattern: math.ceil(epochs * recipe.steps_per_epoch) for pattern, epochs in recipe.unfreeze.items()
+        }
+        first_steps = freezing.first_steps(model, recipe, unfreeze)
+        stopped = paths.select(late.frozen, first_steps, "freeze-late rule")
+        if any(
+            max(recipe.small_first * recipe.steps, 1) <= first_steps[key] < freezing.NEVER for key in stopped
+        ):
+            raise JaxresError("--freeze-late stops a layer before --unfreeze reaches it. Unfreeze it sooner.")
+        freezing.frozen_late(model, first_steps, late.frozen)
+        factors = dict.fromkeys(self.job.new_head, recipe.new_head_factor) | self.job.surgery.factors(recipe)
+        return first_steps, freezing.multipliers(model, recipe, factors)
+
+    def _step(self, recipe: Recipe) -> Step:
+        job, (first_steps, multipliers) = self.job, self._rules(recipe)
+        task = job.task.configured(recipe, job.options.loss, self.feed.train)
+        if job.teacher and self._is_taught:
+            task = Distillation.of(task, job.teacher, job.model, recipe)
+        rate = optimizers.schedule(recipe) if recipe.optimizer else None
+        optimizer = optimizers.build(job.model, recipe, rate, first_steps) if rate else job.options.optimizer
+        optimizers.check(optimizer)
+        task = job.surgery.objective(task, recipe)
+        return Step(
+            job.model,
+            task,
+            optimizer,
+            recipe,
+            job.options,
+            first_steps,
+            multipliers,
+            rate,
+            warm_statistics=True,
+        )
+
+
+def _facts(job: Job, train: Data, validated: int, short_side: float = math.inf) -> resolve.Facts:
+    devices, hosts, stream_batch = jax.device_count(), jax.process_count(), None
+    if isinstance(train, Stream):
+        images = train.length and train.length * len(train.labels) * hosts
+        stream_batch = -(-len(train.labels) // jax.local_device_count()) * devices
+    else:
+        images = len(train)
+    on_cpu, scratch = jax.default_backend() == "cpu", job.command == "train"
+    return resolve.Facts(
+        images, validated, short_side, stream_batch, devices, hosts, on_cpu, scratch, job.surgery.defaults
+    )

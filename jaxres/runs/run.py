@@ -1,0 +1,141 @@
+"""Carrying out a job in its folder: the loop with its hooks, and the result."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxres import console, metrics, tables
+from jaxres.checkpoint import run_folder
+from jaxres.checkpoint.run_folder import RunFolder
+from jaxres.errors import JaxresError
+from jaxres.metrics import Metric
+from jaxres.model import Model
+from jaxres.reporting import hooks as reporting
+from jaxres.reporting import review
+from jaxres.runs import beginning, hosts, saver, signals
+from jaxres.runs.job import Job, Plan
+from jaxres.tasks.task import Scored
+from jaxres.training.evaluation import Evaluation
+from jaxres.training.hooks import DivergedError, Logging, Validation
+from jaxres.training.loop import train
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Run:
+    """A finished run.
+
+    Attributes:
+        model: the best model.
+        metrics: its validation scores, with `params`, `macs`, `seconds`, `steps`, `best_step` and `skipped`.
+        history: a record for each validation.
+        out: the run's folder.
+        described: what its scores mean.
+    """
+
+    model: Model
+    metrics: dict[str, Any]
+    history: list[dict[str, Any]]
+    out: str
+    described: Sequence[Metric]
+
+    def __repr__(self) -> str:
+        shown = metrics.line(self.described, self.metrics) if "loss" in self.metrics else self.model
+        return f"Run({self.out}: {shown})"
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (r["step"], r["epoch"], f"{r['train']['loss']:.3f}", metrics.line(self.described, r["val"]))
+            for r in self.history
+        ]
+        return tables.as_html(repr(self), [("step", "epoch", "training loss", "validation"), *rows])
+
+
+def carry_out(job: Job) -> Run:
+    """Trains to the end, from the folder's newest checkpoint if it holds this very run, unless that is finished."""
+    folder, options = RunFolder(job.folder), job.options
+    with beginning.begin(job) as (plan, result, still_ours):
+        model = plan.job.model
+        evaluation = Evaluation(
+            model, job.task, plan.feed.validation, plan.recipe.batch_size, workers=options.workers
+        )
+        if result:
+            console.say(f"The run in {folder.path} is already finished. To train again, pass --overwrite.")
+            best, scored = saver.best_variables(folder, model), None
+        else:
+            result, best, scored = _train(plan, evaluation, folder, still_ours)
+        model = model.replace(variables=jax.device_put(best))
+        if options.report and not hosts.on_first((folder.path / run_folder.REPORT).exists):
+            scored = scored or evaluation.of_host_variables(best)
+            hosts.on_first(
+                lambda: review.conclude(folder, review.of(job.task, model, evaluation.data, scored))
+            )
+    return Run(model, result["metrics"], result["history"], str(folder.path), plan.metrics)
+
+
+def _train(
+    plan: Plan, evaluation: Evaluation, folder: RunFolder, still_ours: Callable[[], None]
+) -> tuple[dict[str, Any], Any, Scored | None]:
+    """Returns the result, the best variables and, if they are at hand, their scores."""
+    job, recipe, step, options = plan.job, plan.recipe, plan.step, plan.job.options
+    state, progress, best = saver.resume(folder, step)
+    if progress.step:
+        console.say(f"Resuming {folder.path} from step {progress.step} of {recipe.steps}.")
+    validation = Validation(progress, recipe, evaluation, plan.metrics, job.surgery.last_is_best, best)
+
+    with signals.deferred() as request, contextlib.ExitStack() as streams:
+        hooks = [
+            Logging(progress, recipe, options.log_every),
+            validation,
+            saver.Saver(folder, job.model, progress, recipe, options, job.began, still_ours),
+            request,
+            *(
+                reporting.of(options, folder.path / run_folder.EVENTS, job.surgery.pictures)
+                if hosts.is_first()
+                else ()
+            ),
+        ]
+
+        def batches(phase: Any, steps: range) -> Any:
+            return streams.enter_context(contextlib.closing(plan.feed.batches(recipe, phase, steps)))
+
+        try:
+            state = train(state, step, batches, recipe.phases, hooks)
+        except DivergedError as error:
+            kept = hosts.on_first(folder.newest_step)
+            where = f"The last good checkpoint, of step {kept}, is kept in {folder.path}. " if kept else ""
+            at_once = "Check the starting weights, the normalisation and any loss of your own"
+            fix = at_once if progress.first_loss is None else "Lower --lr or set --clip"
+            raise JaxresError(
+                f"{error} {where}{fix}, and run again with another --out or with --overwrite."
+            ) from None
+    if any(hosts.gather(request.wants_to_stop())):
+        console.say(
+            f"Saved step {progress.step} in {folder.path}. The same command, with that --out, resumes it."
+        )
+        raise request.exception()
+
+    best, last = validation.best, step.parallel.fetch(state.result())
+    scored = evaluation.of_host_variables(best) if recipe.val_batches else validation.best_scored
+    broken = [
+        set().union(*hosts.gather(list(map(ascii, data.broken)))) for data in (plan.feed, evaluation.data)
+    ]
+    scores = (scored.scores if scored else (progress.record(progress.best_step) or {})["val"]) | {
+        "params": job.model.params,
+        "macs": job.model.macs,
+        "seconds": round(progress.seconds, 1),
+        "steps": progress.step,
+        "best_step": progress.best_step,
+        "skipped": sum(map(len, broken)),
+    }
+    result = {"metrics": scores, "history": progress.history, "logs": progress.logs}
+
+    def finish() -> None:
+        still_ours()
+        folder.finish(job.model.replace(variables=best), job.model.replace(variables=last), result)
+        folder.retain(options.keep_checkpoints or (2 if options.checkpoint_every else 0), recipe.steps)
+
+    hosts.on_first(finish)
+    return result, best, scored

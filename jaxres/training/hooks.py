@@ -1,0 +1,155 @@
+"""The hooks that keep a run's record: its logs, its validations and its best model."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxres import console, metrics
+from jaxres.errors import JaxresError
+from jaxres.metrics import Metric
+from jaxres.recipes.recipe import Recipe
+from jaxres.tasks.task import Scored
+from jaxres.training.evaluation import Evaluation
+from jaxres.training.loop import Hook, Loop, Record
+
+_DIVERGED = 1000
+"""A loss this many times the first one (or times 1, if that is more) ends the run."""
+_LOGS = 100
+_LONGEST_LOG = 100
+
+
+class DivergedError(JaxresError):
+    """The loss is not finite, or far above the first one."""
+
+
+@dataclasses.dataclass
+class Progress:
+    """What a checkpoint holds beside the state.
+
+    Attributes:
+        history: a record for each validation.
+        logs: a record for each logged step.
+        sums: of the training metrics since the last validation, with `steps` as their count.
+        window: the same since the last log.
+    """
+
+    step: int = 0
+    best_step: int = 0
+    first_loss: float | None = None
+    seconds: float = 0.0
+    history: list[Record] = dataclasses.field(default_factory=list)
+    logs: list[Record] = dataclasses.field(default_factory=list)
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    window: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def record(self, step: int) -> Record | None:
+        """The validation at a step, if it was made."""
+        return next((record for record in reversed(self.history) if record["step"] == step), None)
+
+    def check(self, step: int, loss: float, most: float = _DIVERGED) -> None:
+        """Raises if the loss is not finite, or over `most` times the first."""
+        if not math.isfinite(loss) or (
+            self.first_loss is not None and loss > most * max(abs(self.first_loss), 1)
+        ):
+            raise DivergedError(f"Training diverged: the loss at step {step} is {loss:.3g}.")
+
+
+class Logging(Hook):
+    """Checks and adds up each step's metrics, logs their means, and shows the progress."""
+
+    def __init__(self, progress: Progress, recipe: Recipe, every: int | None) -> None:
+        self._progress, self._recipe, self._stack = progress, recipe, contextlib.ExitStack()
+        self._every = every or min(max(recipe.steps // _LOGS, 1), _LONGEST_LOG)
+        self._images = recipe.batch_size * recipe.accumulate
+
+    def start(self, loop: Loop) -> None:
+        bar = console.progress("Training", loop.last_step * self._images, loop.steps_done * self._images)
+        self._show = self._stack.enter_context(bar)
+
+    def on_metrics(self, loop: Loop, step: int, metrics: dict[str, float]) -> None:
+        progress = self._progress
+        progress.check(step, metrics["loss"])
+        progress.step = step
+        progress.first_loss = metrics["loss"] if progress.first_loss is None else progress.first_loss
+        for sums in (progress.sums, progress.window):
+            for name, value in (metrics | {"steps": 1}).items():
+                if name not in ("lr", "grad_norm"):
+                    sums[name] = sums.get(name, 0) + value
+        if step % self._every == 0:
+            record: Record = {"step": step, "epoch": round(step / self._recipe.steps_per_epoch, 4)}
+            record |= {"lr": metrics["lr"]} if "lr" in metrics else {}
+            record["train"] = _take_means(progress.window)
+            if math.isfinite(
+                metrics["grad_norm"]
+            ):  # With float16, a step whose gradients overflow is undone.
+                record["train"]["grad_norm"] = metrics["grad_norm"]
+            progress.logs.append(record)
+            loop.announce(record)
+        loss = progress.sums["loss"] / progress.sums["steps"]
+        self._show(step * self._images, f"step {step}/{loop.last_step}  loss {loss:.3f}")
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+@dataclasses.dataclass(eq=False)
+class Validation(Hook):
+    """Scores the model at the recipe's steps, keeps the best, and ends the run once its patience is spent.
+
+    Attributes:
+        metrics: the first chooses the best model.
+        last_is_best: the newest model always counts as the best.
+        best: the best model's variables, on the host.
+        best_scored: its scores on the whole set, if this process made them.
+    """
+
+    progress: Progress
+    recipe: Recipe
+    evaluation: Evaluation
+    metrics: Sequence[Metric]
+    last_is_best: bool = False
+    best: Any = None
+    best_scored: Scored | None = None
+
+    def start(self, loop: Loop) -> None:
+        self._steps = frozenset(self.recipe.validations)
+
+    def after_step(self, loop: Loop) -> None:
+        step, progress, patience = loop.steps_done, self.progress, self.recipe.patience
+        if (step in self._steps or step == loop.last_step) and not progress.record(step):
+            loop.read_metrics()
+            self._validate(loop)
+        if patience and progress.best_step and step < loop.last_step:
+            worse = sum(record["step"] > progress.best_step for record in progress.history)
+            if worse >= patience:
+                loop.end_early(f"The last {patience} validations gave no better model")
+
+    def _validate(self, loop: Loop) -> None:
+        step, progress, variables = loop.steps_done, self.progress, loop.state.result()
+        scored = self.evaluation(variables, loop.is_stopping, self.recipe.val_batches)
+        if scored is None:
+            return
+        scores, training, merit = scored.scores, _take_means(progress.sums), self.metrics[0].merit
+        # Running statistics can be far off early in a sound run, so only the last loss must also be small.
+        progress.check(step, scores["loss"], _DIVERGED if step == loop.last_step else math.inf)
+        epoch = round(step / self.recipe.steps_per_epoch, 2)
+        progress.history.append({"step": step, "epoch": epoch, "train": training, "val": scores})
+        best = progress.record(progress.best_step)
+        improved = not best or merit(scores) > merit(best["val"])
+        if improved or self.last_is_best:
+            progress.best_step, self.best = step, loop.parallel.fetch(variables)
+            self.best_scored = None if self.recipe.val_batches else scored
+        loop.announce(progress.history[-1])
+        shown = metrics.listed([metrics.LOSS, *metrics.leading(self.metrics, scores)], scores)
+        console.say(
+            f"Epoch {epoch:.1f}, step {step}: training loss {training['loss']:.4f}, validation {shown}"
+            f"{' (best)' if improved else ''}"
+        )
+
+
+def _take_means(sums: dict[str, float]) -> dict[str, float]:
+    """Empties the sums, and returns their means."""
+    count = sums.pop("steps")
+    return {name: sums.pop(name) / count for name in list(sums)}

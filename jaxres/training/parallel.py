@@ -1,0 +1,81 @@
+"""The device axis. This is the only file that knows `jax.pmap`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxres.surgery import trees
+
+
+@dataclasses.dataclass(frozen=True)
+class Parallel:
+    """Data parallelism. All that enters or leaves a mapped function has a leading axis over this host's devices."""
+
+    axis: str = "batch"
+
+    def map(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
+        """The function, run on all devices of all hosts."""
+        return jax.pmap(function, axis_name=self.axis, donate_argnums=(0,) if donate_first else ())
+
+    def replicate(self, tree: Any) -> Any:
+        """A copy of the tree on each local device. It shares no memory with the tree, so it can be donated."""
+        devices = jax.local_devices()
+        sharding = NamedSharding(Mesh(np.array(devices), (self.axis,)), PartitionSpec(self.axis))
+
+        def copies(leaf: Any) -> jax.Array:
+            values = trees.to_numpy(leaf)[None]
+            parts = [jax.device_put(values.copy(), device) for device in devices]
+            array = jax.make_array_from_single_device_arrays(
+                (len(devices), *values.shape[1:]), sharding, parts
+            )
+            return trees.like(leaf, array)
+
+        return jax.tree.map(copies, tree)
+
+    def first(self, leaf: jax.Array) -> jax.Array:
+        """The first device's value. It stays on that device, so this does not wait for it."""
+        return leaf.addressable_data(0).reshape(leaf.shape[1:])
+
+    def fetch(self, tree: Any) -> Any:
+        """The first device's values, copied to the host."""
+
+        def copy(leaf: jax.Array) -> Any:
+            values = jax.random.key_data(leaf) if trees.is_random_key(leaf) else leaf
+            return trees.like(leaf, np.array(values.addressable_data(0)).reshape(values.shape[1:]))
+
+        return jax.tree.map(copy, tree)
+
+    def shard(self, batch: Any, passes: int = 1) -> Any:
+        """Cuts this host's arrays of `passes` consecutive batches into devices x passes x images."""
+        count = jax.local_device_count()
+        return jax.tree.map(lambda x: x.reshape(passes, count, -1, *x.shape[1:]).swapaxes(0, 1), batch)
+
+    def each(self, value: Any) -> np.ndarray:
+        """One scalar for every local device."""
+        return np.full(jax.local_device_count(), value)
+
+    def sum(self, tree: Any) -> Any:
+        """Inside a mapped function: sums over all devices, in one exchange, as one for each leaf is slow."""
+        leaves, structure = jax.tree.flatten(tree)
+        if jax.lax.axis_size(self.axis) == 1 or not leaves:
+            return tree
+        joined = jax.lax.psum(
+            jnp.concatenate([leaf.astype(jnp.float32).ravel() for leaf in leaves]), self.axis
+        )
+        parts = jnp.split(joined, np.cumsum([leaf.size for leaf in leaves])[:-1])
+        return jax.tree.unflatten(
+            structure, [p.reshape(x.shape).astype(x.dtype) for p, x in zip(parts, leaves, strict=True)]
+        )
+
+    def mean(self, tree: Any) -> Any:
+        """Inside a mapped function: means over all devices."""
+        return jax.tree.map(lambda leaf: leaf / jax.lax.axis_size(self.axis), self.sum(tree))
+
+    def gather(self, tree: Any) -> Any:
+        """Inside a mapped function: every device's rows, in the order of the global batch."""
+        return jax.lax.all_gather(tree, self.axis, tiled=True) if jax.lax.axis_size(self.axis) > 1 else tree

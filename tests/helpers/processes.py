@@ -1,0 +1,88 @@
+"""Commands in real child processes. They fork from a server that has only imported the libraries."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+
+import jax
+
+from jaxres.cli.main import main
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["helpers.processes", "jaxres.api.finetuning", "jaxres.cli.commands"])
+PATIENCE = 240
+
+
+def _run(arguments, log, devices, largest_file):
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    if largest_file:
+        jax.config.update("jax_enable_compilation_cache", False)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    status = main(arguments)
+    if jax.distributed.is_initialized():  # A forked child runs no exit handlers.
+        jax.distributed.shutdown()
+    sys.exit(status)
+
+
+class Child:
+    def __init__(self, arguments, log, devices=1, largest_file=None):
+        self.log = log
+        self.process = _context.Process(
+            target=_run, args=(list(map(str, arguments)), log, devices, largest_file), daemon=True
+        )
+        self.process.start()
+
+    def until(self, condition):
+        """Waits for a condition; returns False if the process ends first."""
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self.log.read_text()
+            if not self.process.is_alive():
+                return False
+            time.sleep(0.002)
+        return True
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+        return self
+
+    def wait(self, expected=0):
+        """Waits for the end, checks the exit status unless `expected` is None, and returns the output."""
+        self.process.join(PATIENCE)
+        status = self.process.exitcode
+        self.process.kill()
+        assert status is not None
+        assert expected in (None, status), self.log.read_text()
+        return self.log.read_text()
+
+
+def saved_steps(run):
+    return sorted(int(path.parent.name) for path in _glob(run, "checkpoints/*/step.json") if _is_whole(path))
+
+
+def _is_whole(manifest):
+    """The file exists a moment before it is written, and a kill in that moment leaves no checkpoint."""
+    try:
+        return manifest.read_text().endswith("\n}\n")
+    except FileNotFoundError:  # An old checkpoint was removed meanwhile.
+        return False
+
+
+def is_saving(run):
+    """Whether a checkpoint newer than every whole one is being written."""
+    return max((int(path.name) for path in _glob(run, "checkpoints/*")), default=0) > max(
+        saved_steps(run), default=0
+    )
+
+
+def _glob(folder, pattern):
+    try:
+        return list(folder.glob(pattern))
+    except FileNotFoundError:  # An old checkpoint was removed meanwhile.
+        return _glob(folder, pattern)
