@@ -23,14 +23,18 @@ if TYPE_CHECKING:
     from jaxres.api.splitting import split
     from jaxres.api.variables import average, cast, diff, drop, graft, rename, restore, select
     from jaxres.data.images import read_image
+    from jaxres.metrics import Metric
     from jaxres.model import Model
     from jaxres.surgery.fold import fold_batch_norm
     from jaxres.surgery.head import cut, replace_head
     from jaxres.surgery.stem import adapt_stem
+    from jaxres.tasks.task import Task
 
 _HOMES = {
     "data.images": ("read_image",),
+    "metrics": ("Metric",),
     "model": ("Model",),
+    "tasks.task": ("Task",),
     "surgery.fold": ("fold_batch_norm",),
     "surgery.head": ("cut", "replace_head"),
     "surgery.stem": ("adapt_stem",),
@@ -49,7 +53,9 @@ _HOMES = {
 
 __all__ = [
     "JaxresError",
+    "Metric",
     "Model",
+    "Task",
     "__version__",
     "adapt_stem",
     "architectures",

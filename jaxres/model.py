@@ -24,6 +24,67 @@ from jaxres.preprocessing import Preprocessing
 _STATIC = ("paths", "precision", "lowering")
 
 
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """What some of a network's outputs mean, where `classes` and `multi_label` cannot say it.
+
+    Attributes:
+        kind: "regression", "classification" or "multi_label"; or "own" for a user's task.
+        size: the number of its outputs.
+        name: with several heads, its column of labels.
+        names: those of its classes or numbers, if they have any.
+        mean: for regression, with `std`, what turns the network's standardised outputs into the labels' units.
+    """
+
+    kind: str
+    size: int
+    name: str = ""
+    names: tuple[str, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not {len(self.names), len(self.std)} <= {0, self.size} or len(self.mean) != len(self.std):
+            raise JaxresError(
+                f"The head '{self.name}' needs a name, a mean and a deviation for each output, or none."
+            )
+
+    @property
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the deviation of each output, which are 0 and 1 if it is not scaled."""
+        return np.array(self.mean or [0] * self.size, np.float32), np.array(
+            self.std or [1] * self.size, np.float32
+        )
+
+
+def scaling(heads: Sequence[Head]) -> tuple[np.ndarray, np.ndarray]:
+    """The same of all heads side by side, each as a row."""
+    mean, std = np.concatenate([head.scaling for head in heads], axis=1)
+    return mean[None], std[None]
+
+
+def in_own_units(heads: Sequence[Head], output: Any) -> Any:
+    """A network's output, with standardised numbers in the labels' units."""
+    if not any(head.std for head in heads):
+        return output
+    mean, std = scaling(heads)
+    return output * std + mean
+
+
+class _InOwnUnits(Replay):
+    heads: tuple[Head, ...] = ()
+
+    def __call__(self, *inputs: Any, train: bool = False, outputs: Sequence[str] | None = None) -> Any:
+        found = super().__call__(*inputs, train=train, outputs=outputs)
+        return in_own_units(self.heads, found) if outputs is None else _with_scaled_logits(self.heads, found)
+
+
+def _with_scaled_logits(heads: Sequence[Head], outputs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: in_own_units(heads, value) if name == "logits" else value for name, value in outputs.items()
+    }
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A network, its variables, its preprocessing and its class names. Operations return new models.
@@ -34,6 +95,7 @@ class Model:
         preprocessing: how pixels become the network's input.
         classes: the name of each logit, if they are known.
         multi_label: each logit stands alone, so its probability is a sigmoid and not a softmax.
+        heads: what the outputs mean, for regression, several heads or a user's task. They lie side by side.
     """
 
     network: Graph | nn.Module
@@ -41,9 +103,10 @@ class Model:
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
     classes: list[str] | None = None
     multi_label: bool = False
+    heads: tuple[Head, ...] = ()
 
     def __call__(self, batch: Any, precision: str = "float32") -> jax.Array:
-        """The logits (a backbone's features) for a normalised NHWC batch, in inference mode."""
+        """The logits (a regression's values, a backbone's features) for a normalised NHWC batch, in inference mode."""
         return next(iter(self._infer(batch, None, precision).values()))
 
     def features(
@@ -86,7 +149,13 @@ class Model:
     @functools.cached_property
     def module(self) -> nn.Module:
         """The network as a Flax module of plain operations."""
-        return Replay(self.network, parent=None) if isinstance(self.network, Graph) else self.network
+        if not isinstance(self.network, Graph):
+            return self.network
+        return (
+            _InOwnUnits(self.network, self.heads, parent=None)
+            if self.heads
+            else Replay(self.network, parent=None)
+        )
 
     @property
     def params(self) -> int:
@@ -127,6 +196,8 @@ class Model:
     def __repr__(self) -> str:
         network = f"{len(self.graph.nodes)} layers" if self.graph else type(self.network).__name__
         head = "" if not self.graph else f", {self.num_classes} classes" if self.num_classes else ", no head"
+        if self.heads:
+            head = "".join(f", {own.name or own.kind} ({own.size})" for own in self.heads)
         return f"Model({network}, {self.params:,} parameters{head}; input {self.preprocessing})"
 
     def _repr_html_(self) -> str:
@@ -143,7 +214,8 @@ class Model:
             )
         precision = settings.check(settings.Precision, precision, "precision")
         lowering = backends.eager_lowering((batch, self.variables)) if self.graph else None
-        return self._compiled(self.variables, batch, paths=paths, precision=precision, lowering=lowering)
+        found = self._compiled(self.variables, batch, paths=paths, precision=precision, lowering=lowering)
+        return _with_scaled_logits(self.heads, found)
 
     @functools.cached_property
     def _compiled(self) -> Any:

@@ -11,6 +11,8 @@ from pydantic import BeforeValidator, Field
 
 from jaxres.errors import JaxresError, suggestion
 
+_KINDS = ("classification", "multi_label", "regression", "segmentation")
+
 
 def _listed(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -30,6 +32,24 @@ def rules(value: Any) -> Any:
     return found
 
 
+def _task_kinds(value: Any) -> Any:
+    """Accepts a kind of task, `COLUMN=KIND` rules, or a user's own task."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, str) and "=" not in value:
+        kind = value.strip().lower().replace("-", "_").replace("multilabel", "multi_label")
+        if kind not in _KINDS:
+            raise ValueError(f"use one of {', '.join(_KINDS)}")
+        return kind
+    if isinstance(value, str | list | tuple | Mapping):
+        return {str(column): _task_kinds(str(kind)) for column, kind in rules(value).items()}
+    return value
+
+
+def _columns(value: Any) -> Any:
+    return [str(name) for name in _listed(value)]
+
+
 def _text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -45,6 +65,7 @@ Rules = BeforeValidator(rules)
 PathText = Annotated[str, BeforeValidator(_text)]
 Patterns = Annotated[tuple[str, ...], Listed]
 Renames = Annotated[dict[str, str], Rules]
+TaskOption = Annotated[Any | dict[str, str], BeforeValidator(_task_kinds)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Whole = Annotated[int, Field(ge=0)]
@@ -152,7 +173,14 @@ class DataOptions(Settings):
     )
     data_dir: PathText | None = option(None, "DIR", "TFDS's folder (default: ~/tensorflow_datasets)")
     path_column: str | None = option(None, "NAME", "the column or feature with the images")
-    label_column: str | None = option(None, "NAME", "the column or feature with the labels")
+    label_column: Annotated[tuple[str, ...], BeforeValidator(_columns)] = option(
+        (), "NAME", "the column with the labels; several columns give a head each"
+    )
+    task: TaskOption = option(
+        None,
+        "KIND",
+        "classification, multi-label or regression, or COLUMN=KIND for each (default: as the labels show)",
+    )
     multi_label: bool | None = option(
         None, "", "an image has any number of classes (default: as the data shows)"
     )

@@ -29,7 +29,7 @@ def comparison(surgery: Mapping[str, Any]) -> list[list[str]]:
         for name, form in (("params", ","), ("macs", ","), ("latency_ms", ".2f"))
     ]
     shown += metrics.leading(metrics.stored(surgery), stages["before"])
-    header = ["", "params", "MACs", "ms an image", *(metric.name for metric in shown[3:])]
+    header = ["", "params", "MACs", "ms an image", *(metric.key for metric in shown[3:])]
     return [header, *([stage, *(metric.shown(facts) for metric in shown)] for stage, facts in stages.items())]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxres import files, metrics
 from jaxres.graph import channels
 from jaxres.model import Model
+from jaxres.recipes.options import RunOptions
 from jaxres.reporting import review
 from jaxres.runs import hosts
 from jaxres.surgery import trees
@@ -40,7 +41,9 @@ def latencies(models: Mapping[str, Model]) -> dict[str, float]:
     return {name: round(1000 * statistics.median(own[1:]) / len(batch), 3) for name, own in times.items()}
 
 
-def compare(before: Model, after: Model, scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def compare(
+    before: Model, after: Model, scores: Mapping[str, Mapping[str, Any]], options: RunOptions
+) -> dict[str, Any]:
     """The figures of `surgery.json`. `scores` has any metrics of `before`, `after` and stages between them."""
     size, models = batch_size(before), {"before": before, "after": after}
     order = ("before", *(name for name in scores if name != "after"), "after")
@@ -48,7 +51,9 @@ def compare(before: Model, after: Model, scores: Mapping[str, Mapping[str, Any]]
     for name, latency in latencies(models).items():
         stages[name] |= {"params": models[name].params, "macs": models[name].macs, "latency_ms": latency}
     device = jax.local_devices()[0].device_kind
-    described = metrics.to_json([*choosing.of_model(after).metrics, metrics.LOSS])
+    described = metrics.to_json(
+        metrics.ranked(choosing.of_model(after, options.task).metrics, options.metric)
+    )
     return {
         "stages": stages,
         "scores": described,

@@ -9,9 +9,10 @@ from jaxres.data import holdout
 from jaxres.data.sources.opening import open_data
 from jaxres.data.sources.streams import Stream
 from jaxres.errors import JaxresError, some
+from jaxres.model import Model
 from jaxres.recipes.options import RunOptions
 from jaxres.tasks import choosing
-from jaxres.tasks.choosing import LabelParser
+from jaxres.tasks.parsing import LabelParser
 from jaxres.tasks.task import Data, Task
 
 
@@ -27,11 +28,10 @@ def for_scoring(data: Any, parser: LabelParser) -> Data:
     return dataset
 
 
-def for_training(data: Any, options: RunOptions) -> tuple[Data, Data]:
+def for_training(data: Any, options: RunOptions, parser: LabelParser) -> tuple[Data, Data]:
     """The training and the validation set, with the same classes. A test part is never used."""
     if options.holdout and options.val is not None:
         raise JaxresError("--val and --holdout both name a validation set. Leave one out.")
-    parser = LabelParser(options)
     parts = open_data(data, options, parser)
     if isinstance(parts, Stream):
         return parts, parts.hold_out() if options.val is None else _named(parser, parts, options)
@@ -40,20 +40,21 @@ def for_training(data: Any, options: RunOptions) -> tuple[Data, Data]:
             f"{os.fspath(data)} has {some(list(parts))} but no train part. Add one, or name the part to train on."
         )
     train = parser.conformed((parts.get("train") or parts[""])()).for_training()
+    parser = dataclasses.replace(parser, train=train)
     if options.val is not None:
         val = _named(parser, train, options)
     elif "val" in parts and not options.holdout:
-        val = dataclasses.replace(parser, train=train).conformed(parts["val"]())
+        val = parser.conformed(parts["val"]())
     else:
         return holdout.split(train, options.holdout, options.seed)
-    return train, val if isinstance(val, Stream) else val.numbered_like(train)
+    return train, val if isinstance(val, Stream) else parser.numbered_like_train(val)
 
 
-def for_task(task: Task, train: Data, val: Data) -> tuple[Data, Data]:
+def for_task(task: Task, model: Model, train: Data, val: Data) -> tuple[Data, Data]:
     """Both sets, with their labels as the task's head numbers them."""
-    train = choosing.for_task(train, task)
+    train = choosing.for_task(train, task, model)
     with console.quiet(not isinstance(train, Stream)):  # The same would be said of it.
-        return train, choosing.for_task(val, task)
+        return train, choosing.for_task(val, task, model)
 
 
 def _named(parser: LabelParser, train: Data, options: RunOptions) -> Data:

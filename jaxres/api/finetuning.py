@@ -14,6 +14,7 @@ from jaxres.runs import beginning, hosts, identity, launch
 from jaxres.runs.job import Job
 from jaxres.runs.run import Run, carry_out
 from jaxres.tasks import choosing
+from jaxres.tasks.parsing import LabelParser
 
 
 def finetune(
@@ -35,7 +36,8 @@ def finetune(
         config: a YAML or JSON file of options, which may also set `from`, `data` and `out`. Keywords win.
         quiet: print no progress or notices.
         **options: every flag of `jaxres finetune`. `optimizer` may also be one of optax's, `loss` is a
-            function of logits and labels, and `callback` gets each log and validation as a dict.
+            function of logits and labels, `task` may be a `jaxres.Task` of your own,
+            and `callback` gets each log and validation as a dict.
 
     Returns:
         The run, with its best `model` and that model's validation `metrics`.
@@ -86,7 +88,8 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> Ru
     options = RunOptions.only(keywords)
     with launch.running(options, quiet):
         folder = launch.out_folder(out)
-        train, val = datasets.for_training(data, options)
+        classes = hosts.on_first(lambda: beginning.classes_of_version_1(folder, options.overwrite))
+        train, val = datasets.for_training(data, options, LabelParser(options, classes=classes))
         start.refuse_inside(folder, None if scratch else source, options.teacher)
         hosts.on_first(lambda: beginning.refuse_occupied(folder, options.overwrite))
 
@@ -94,8 +97,8 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> Ru
             base, model, new_head = (start.from_scratch if scratch else start.from_source)(
                 source, train, options
             )
-        weights, task = identity.of_weights(base, train.classes), choosing.of_model(model)
-        train, val = datasets.for_task(task, train, val)
+        weights, task = identity.of_weights(base, train.classes), choosing.of_model(model, options.task)
+        train, val = datasets.for_task(task, model, train, val)
         flags = {"model" if scratch else "from": source, "out": str(folder)} | options.given
         about = {"command": as_command(command, [data], flags), "start": notices}
         teacher = start.teacher(options)

@@ -167,6 +167,10 @@ def checked(model: Model) -> Model:
             f"The model has {len(model.classes)} class names for {model.num_classes} logits. "
             "To change the classes, use jaxres.replace_head."
         )
+    if model.graph and model.heads and sum(head.size for head in model.heads) != model.num_classes:
+        raise JaxresError(
+            f"The model's heads do not have its {model.num_classes} outputs. Use jaxres.replace_head."
+        )
     return model
 
 

@@ -23,15 +23,17 @@ def make_step(model: Model, optimizer: optax.GradientTransformation, **options: 
         model = step.model(state)
 
     Args:
-        model: the starting point. It is not changed.
+        model: the starting point. It is not changed. The task is that of its head, unless `task` says otherwise.
         optimizer: any of optax's. It is given the whole `params` tree.
-        **options: as for `finetune`: `loss`, `freeze`, `freeze_norms`, `lr_scale`, `layer_decay`, `clip`,
+        **options: as for `finetune`: `task`, `loss`, `freeze`, `freeze_norms`, `lr_scale`, `layer_decay`, `clip`,
             `accumulate`, `ema`, `sync_norms`, `precision`, `seed`, `remat` and `custom_gradients`.
     """
+    given = options.pop("task", None)
     settings.refuse_unknown(options, Update, Computation, OwnLoss)
     optimizers.check(optimizer)
-    model, update = models.checked(model), Update.of(options)
-    task = choosing.for_step(model, OwnLoss.of(options).loss)
+    given = given and settings.check(settings.TaskOption, given, "task")
+    model, update = choosing.marked(models.checked(model), given), Update.of(options)
+    task = choosing.for_step(model, given, OwnLoss.of(options).loss)
     first_steps, multipliers = (
         freezing.first_steps(model, update, {}),
         freezing.multipliers(model, update, {}),

@@ -28,17 +28,19 @@ from jaxres.tasks.task import Task
 def predict(
     source: Model | files.Location, images: Any, *, quiet: bool = False, **options: Any
 ) -> list[dict[str, Any]]:
-    """The most likely class of each image. Unreadable files among others are named and skipped.
+    """What the model finds in each image. Unreadable files among others are named and skipped.
 
     Args:
         source: a model or any SOURCE.
         images: a file, a folder, a uint8 array, a Pillow image, or a list of those.
         quiet: print no progress or notices.
-        **options: every flag of `jaxres predict`, such as `top_k`, `csv`, `features` and the hints.
+        **options: every flag of `jaxres predict`, such as `top_k`, `csv`, `features` and the hints; and a
+            `task` of your own.
 
     Returns:
         For each image, its path (for an array, its index) as `image`, its `label` and that one's `probability`.
         `top_k` adds `top`, and a multi-label model adds `labels`, those over one half: lists of the same pairs.
+        A regression gives `value` in place of those, and several heads give `heads`, with each one's prediction.
         A segmentation network gives `mask`, an array of class numbers, and its commonest class as `label`. With
         `out`, `mask` and `overlay` are the paths of files in that folder.
     """
@@ -53,6 +55,8 @@ def predictions(
 
     The command may set up the whole process, and it writes a task's pictures even without `out`.
     """
+    own = options.get("task")
+    options = {name: value for name, value in options.items() if name != "task"}
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
     with hosts.explaining_failures(), contextlib.ExitStack() as stack:
@@ -66,7 +70,8 @@ def predictions(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)
         )
         model = models.checked(models.as_model(source, Hints.of(options)))
-        task = choosing.of_model(model)
+        model = choosing.marked(model, own and settings.check(settings.TaskOption, own, "task"))
+        task = choosing.of_model(model, own)
         refusals.unsupported(wanted.given, task.unsupported, task.gives)
         out = wanted.out or ("predictions" if as_command and task.files else None)
         places = (
@@ -131,7 +136,7 @@ def _layer(model: Model, wanted: Predicting) -> str | None:
     if not wanted.features:
         if wanted.layer:
             raise JaxresError("--layer says where features are taken. Pass --features FILE too.")
-        if not model.num_classes:
+        if not model.num_classes and not model.heads:
             raise JaxresError(
                 "The model is a backbone, without a head. Give it one with `jaxres finetune`, or pass --features FILE."
             )

@@ -93,7 +93,9 @@ def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model
         if not trains:
             scores = {"after": mend.score(model)} if mend else {}
             hosts.on_first(lambda: models.save(model, folder, overwrite=options.overwrite))
-        facts = comparison.compare(whole, model, ({"before": mend.score(whole)} if mend else {}) | scores)
+        facts = comparison.compare(
+            whole, model, ({"before": mend.score(whole)} if mend else {}) | scores, options
+        )
         return model, comparison.conclude(folder, facts, began)
 
 

@@ -24,6 +24,7 @@ from jaxres.runs.job import Job, Surgery
 from jaxres.runs.run import Run, carry_out
 from jaxres.settings import Inference
 from jaxres.tasks import choosing
+from jaxres.tasks.parsing import LabelParser
 from jaxres.tasks.task import Data, Task
 
 _BATCHES = 12
@@ -89,10 +90,10 @@ class Recovery:
         began: float,
     ) -> "Recovery":
         """Opens the data, whose classes must be the model's."""
-        train, val = datasets.for_training(data, options)
-        model = choosing.adopted(model, train, name_classes=True)
-        task = choosing.of_model(model)
-        return cls(model, task, *datasets.for_task(task, train, val), options, about, folder, began)
+        train, val = datasets.for_training(data, options, LabelParser(options, model=model))
+        model = choosing.adopted(model, train, options.task, name_classes=True)
+        task = choosing.of_model(model, options.task)
+        return cls(model, task, *datasets.for_task(task, model, train, val), options, about, folder, began)
 
     def samples(self) -> list[np.ndarray]:
         """Equal batches of training images, as they are scored. Every host gets the same."""

@@ -13,6 +13,7 @@ from jaxres.model import Model
 from jaxres.runs import hosts
 from jaxres.settings import DataOptions, Hints, Inference
 from jaxres.tasks import choosing
+from jaxres.tasks.parsing import LabelParser
 from jaxres.tasks.task import Data, Scored, Task
 from jaxres.training.evaluation import Evaluation
 
@@ -29,8 +30,8 @@ def evaluate(
         **options: every flag of `jaxres evaluate`, such as `batch_size`, `root` and the hints.
 
     Returns:
-        `count`, `loss`, `top1` and `top5` as fractions, and the number of unreadable images, `skipped`.
-        Multi-label data also gives `map` and `f1`. Masks give `miou`, `accuracy` and `iou` by class, for top-k.
+        `count`, `loss`, the number of unreadable images as `skipped`, and the task's scores, such as `top1` or `r2`.
+        docs/tasks.md lists them.
     """
     with console.quiet(quiet):
         return score(source, data, options)[-1].scores
@@ -42,11 +43,12 @@ def score(
     """The task, the model, the pass over the data, and the scores."""
     settings.refuse_unknown(options, Inference, DataOptions, Hints)
     with console.quiet(not hosts.is_first()), hosts.explaining_failures(), cache.programs():
-        found = datasets.for_scoring(data, choosing.LabelParser(DataOptions.of(options)))
-        model = choosing.adopted(models.checked(models.as_model(source, Hints.of(options))), found)
-        task = choosing.of_model(model)
+        model, where = models.checked(models.as_model(source, Hints.of(options))), DataOptions.of(options)
+        found = datasets.for_scoring(data, LabelParser(where, model=model))
+        model = choosing.adopted(model, found, where.task)
+        task = choosing.of_model(model, where.task)
         _say_if_trained_on(source, found)
-        whole, result = scored(model, task, choosing.for_task(found, task), Inference.of(options))
+        whole, result = scored(model, task, choosing.for_task(found, task, model), Inference.of(options))
     result.scores["skipped"] = (whole.count or len(result.index)) - len(result.index)
     return task, model, whole, result
 

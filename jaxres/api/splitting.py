@@ -109,7 +109,7 @@ def split(
             model, history, scores["after"] = run.model, run.history, run.metrics
         else:
             scores["after"] = scores.popitem()[1]
-        facts = comparison.compare(whole, model, scores) | {
+        facts = comparison.compare(whole, model, scores, chosen) | {
             "groups": named,
             "pictures": found.pictures(named),
         }

@@ -106,7 +106,7 @@ def _into_target(
         )
     elif graph and bundle.preprocessing:
         variables = jax.device_put(weights.random_variables(graph, bundle.preprocessing.size, options.seed))
-        target = Model(graph, variables, bundle.preprocessing, bundle.classes)
+        target = Model(graph, variables, bundle.preprocessing, bundle.classes, heads=bundle.heads)
     else:
         raise JaxresError(problem)
     model, report = restore.restore(target, bundle, options.skip, options.rename, options.strict)

@@ -80,8 +80,11 @@ def graft(target: Any, donor: Any, path: str, at: str | None = None) -> Any:
     bundle = models.announced(donor, Hints()).bundle if _is_location(donor) else Bundle.of(donor)
     scion = _selected(bundle, path) if _is_location(donor) else select(donor, path)
     grafted = _like(target, trees.graft(_tree(target), scion, path, at))
-    if isinstance(grafted, Model) and grafted.graph:
-        kernels = [f"params/{node.name}/kernel" for node in head.classifiers(grafted.graph)[:1]]
+    if isinstance(grafted, Model) and (graph := grafted.graph):
+        if bundle.preprocessing:
+            taken = paths.matching(at or path, trees.flatten(grafted.variables))
+            grafted = grafted.replace(heads=head.heads_after_taking(grafted, bundle.heads, taken))
+        kernels = [f"params/{node.name}/kernel" for node in head.classifiers(graph)[:1]]
         if paths.matching(at or path, kernels):  # Class names go with the head.
             fits = len(bundle.classes or ()) == grafted.num_classes
             return grafted.replace(classes=bundle.classes if fits else None, multi_label=bundle.multi_label)
@@ -100,9 +103,11 @@ def average(checkpoints: Sequence[Any], weights: Sequence[float] | None = None) 
         raise JaxresError("average takes a list of checkpoints, such as ['runs/a', 'runs/b'].")
     opened = [_opened(checkpoint) for checkpoint in checkpoints]
     named = [value for value in opened if isinstance(value, Model)]
-    if any(model.classes != named[0].classes or model.graph != named[0].graph for model in named):
+    if any(
+        (m.classes, m.heads, m.graph) != (named[0].classes, named[0].heads, named[0].graph) for m in named
+    ):
         raise JaxresError(
-            "The checkpoints differ in network or classes; see jaxres.diff. Average only equal ones."
+            "The checkpoints differ in network, classes or heads; see jaxres.diff. Average only equal ones."
         )
     if not all(model.preprocessing.agrees(named[0].preprocessing, NORMALIZATION) for model in named):
         raise JaxresError("The checkpoints normalise their input differently. Average only equal ones.")

@@ -13,7 +13,7 @@ from jaxres.checkpoint import arrays, manifest
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.graph.graph import Graph
-from jaxres.model import Model
+from jaxres.model import Head, Model
 from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
 from jaxres.surgery import trees
 from jaxres.surgery.tensors import Bundle
@@ -54,6 +54,7 @@ def describe(model: Model) -> dict[str, Any]:
     return {
         "classes": None if model.classes is None else list(model.classes),
         "multi_label": model.multi_label,
+        "heads": [dataclasses.asdict(head) for head in model.heads],
         "preprocessing": {name: getattr(model.preprocessing, name) for name in fields},
         "module": None if model.graph else type(model.network).__name__,
         "graph": model.graph.to_json() if model.graph else None,
@@ -99,7 +100,8 @@ def open_folder(folder: files.Path) -> Saved:
         read = functools.partial(arrays.read, folder / "variables", index)
         entries = {key: _entry(key, tensor, read) for key, tensor in index["tensors"].items()}
         bundle = Bundle(entries, settings.check(Preprocessing, fields), contents["classes"], read)
-        bundle = dataclasses.replace(bundle, multi_label=bool(contents.get("multi_label")))
+        heads = settings.check(tuple[Head, ...], contents.get("heads", ()), "heads")
+        bundle = dataclasses.replace(bundle, multi_label=bool(contents.get("multi_label")), heads=heads)
         graph = contents["graph"] and Graph.from_json(contents["graph"])
         return Saved(graph, contents["module"], contents["structure"], bundle)
     except (KeyError, TypeError, AttributeError, ValueError) as error:

@@ -1,6 +1,8 @@
 """Flags from typed settings. Values stay text here; the settings check them, as they do keywords."""
 
 import argparse
+import contextlib
+import itertools
 import re
 import types
 import typing
@@ -27,6 +29,31 @@ class Parser(argparse.ArgumentParser):
         unknown = message.partition("unrecognized arguments: --")[2].split("=")[0].split()
         nearest = suggestion(f"--{unknown[0]}", self._option_string_actions) if unknown else ""
         raise JaxresError(f"{message[0].upper()}{message[1:]}.{nearest} See `{self.prog} --help`.")
+
+
+def parse(name: str, words: list[str]) -> dict[str, Any]:
+    """A command's arguments. `--label-column` and `--task` take several words, but leave SOURCE and DATA theirs."""
+    positionals = [flag for flag, _ in COMMANDS[name].arguments if not flag.startswith("-")]
+    parser = parser_of(name)
+    for attempt in _giving_back(words, len(positionals)):
+        with contextlib.suppress(JaxresError):
+            found = vars(parser.parse_intermixed_args(attempt))
+            if "config" in found or all(found[positional] is not None for positional in positionals):
+                return found
+    return vars(parser.parse_intermixed_args(words))
+
+
+def _giving_back(words: list[str], most: int) -> Iterator[list[str]]:
+    """The words, and then the same with up to `most` last words of such a flag as no part of it."""
+    yield words
+    for count, (start, flag) in itertools.product(range(1, most + 1), enumerate(words)):
+        values = list(itertools.takewhile(lambda word: not word.startswith("-"), words[start + 1 :]))[:-count]
+        if flag in ("--label-column", "--task") and values:
+            yield [
+                *words[:start],
+                *(f"{flag}={value}" for value in values),
+                *words[start + 1 + len(values) :],
+            ]
 
 
 def parser_of(name: str) -> Parser:

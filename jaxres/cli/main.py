@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if argv and argv[0] in COMMANDS:
-        return argv[0], vars(flags.parser_of(argv[0]).parse_intermixed_args(argv[1:]))
+        return argv[0], flags.parse(argv[0], argv[1:])
     if argv and not argv[0].startswith("-"):
         raise JaxresError(f"Unknown command '{argv[0]}'.{suggestion(argv[0], COMMANDS)} See `jaxres --help`.")
     listed = "\n".join(f"  {name:10}{command.summary}" for name, command in COMMANDS.items())

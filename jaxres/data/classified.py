@@ -36,6 +36,9 @@ class Classified(Dataset):
             else label
         )
 
+    def missing_target(self) -> Any:
+        return np.int32(-1) if self.labels.ndim == 1 else np.full(len(self.classes), -1, np.float32)
+
     def counts(self) -> np.ndarray:
         """The number of images of each class."""
         return np.bincount(self.labels[self.labels >= 0], minlength=len(self.classes))
@@ -46,7 +49,9 @@ class Classified(Dataset):
 
     def with_label_rows(self) -> Self:
         """The same as multi-label data."""
-        return dataclasses.replace(self, labels=self.labels.reshape(len(self), -1))
+        return dataclasses.replace(
+            self, labels=self.labels if self.labels.ndim == 2 else self.labels[:, None]
+        )
 
     def strata(self) -> np.ndarray:
         """Each image's rarest class, from 1. An image without any has 0."""

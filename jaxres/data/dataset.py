@@ -50,6 +50,10 @@ class Dataset:
         """An image's label as a batch holds it: an array, or a dict of them."""
         return self.labels[index]
 
+    def missing_target(self) -> Any:
+        """What stands in for the label of an image that has none."""
+        raise NotImplementedError
+
     def take(self, chosen: np.ndarray) -> Self:
         """The images for which a boolean mask is true."""
         names = [self.names[index] for index in np.flatnonzero(chosen).tolist()]

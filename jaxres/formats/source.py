@@ -75,7 +75,9 @@ class Source:
         if self.graph and self.bundle.origins:
             _refuse_misfits(self.graph, self.bundle, self.bundle.preprocessing.size)
         variables, bundle = jax.device_put(self.variables()), self.bundle
-        return Model(network, variables, self.bundle.preprocessing, bundle.classes, bundle.multi_label)
+        return Model(
+            network, variables, self.bundle.preprocessing, bundle.classes, bundle.multi_label, bundle.heads
+        )
 
     def variables(self) -> Any:
         """Reads the tensors as a tree. Another tool's network comes in float32."""
@@ -192,7 +194,12 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
         if getattr(hints, hint, None) is None
     )
     bundle = Bundle(
-        network.tensors, preprocessing, classes, multi_label=conventions.multi_label, origins=network.origins
+        network.tensors,
+        preprocessing,
+        classes,
+        multi_label=conventions.multi_label,
+        origins=network.origins,
+        heads=conventions.heads,
     )
     return Source(
         file.format,

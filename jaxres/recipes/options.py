@@ -116,6 +116,12 @@ class Optimization(Settings):
     validate_every: Count | None = option(
         None, "STEPS", "steps between validations (default: {an epoch, but at most 10 validations|an epoch})"
     )
+    metric: str | None = option(
+        None,
+        "NAME",
+        "the score that chooses the best model, such as auc, mae or COLUMN/auc "
+        "(default: top1, map, miou or r2; with several heads, loss)",
+    )
     val_batches: Count | None = option(
         None, "N", "validate on this many batches; the final score is of the whole set"
     )

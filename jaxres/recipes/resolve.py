@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jaxres import metrics
 from jaxres.errors import JaxresError
 from jaxres.graph import weights
 from jaxres.metrics import Metric
@@ -61,6 +62,7 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
     usual: dict[str, Any] = dict(defaults.SCRATCH if facts.scratch else defaults.FINETUNE)
     usual |= _for_small_images(model, facts)
     usual |= {**facts.after_a_cut, **task.defaults(model, bool(facts.after_a_cut))}
+    usual |= {name: 0.0 for name in ("label_smoothing", "cutmix") if name in task.unsupported}
     if facts.stream_batch:
         refusals.for_stream(given, facts.images)
         usual |= {"batch_size": facts.stream_batch, "min_area": 1.0, "pad": 0, "flip": False}
@@ -71,7 +73,10 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
 
     values = {name: value for name, value in (usual | given).items() if value is not None}
     values |= _optimizer(values, given, model, facts.scratch) | _crops(values, model, facts.scratch)
-    values |= {"teacher": "teacher" in values or bool(facts.after_a_cut), "metric": task.metrics[0].name}
+    values |= {
+        "teacher": "teacher" in values or bool(facts.after_a_cut),
+        "metric": metrics.ranked(task.metrics, given.get("metric"))[0].key,
+    }
     values |= length(values, facts)
     if "small_first" not in values:
         values |= _phases(values, given, model, facts.on_cpu)

@@ -56,12 +56,12 @@ class EventLog(Hook):
 
     def on_record(self, record: Record) -> None:
         part = "val" if "val" in record else "train"
-        # A score by class, such as `iou`, is a section of its own.
+        # A score by class, such as `iou`, is a section of its own, and so is each head.
         tags = traverse_util.flatten_dict(record[part], sep="/").items()
         figures = {
-            name if "/" in name and part == "val" else f"{part}/{name}": value
+            name.removeprefix("heads/") if "/" in name and part == "val" else f"{part}/{name}": value
             for name, value in tags
-            if value is not None and name != "count"
+            if value is not None and name.rpartition("/")[2] != "count"
         }
         figures |= {"train/lr": record["lr"]} if "lr" in record else {}
         values = [{"tag": tag, "simple_value": value} for tag, value in figures.items()]

@@ -25,19 +25,28 @@ def table(path: files.Path, overwrite: bool) -> Iterator[Callable[[dict[str, Any
 
         def add(prediction: dict[str, Any]) -> None:
             nonlocal started
-            row = {
-                key: value for key, value in prediction.items() if not isinstance(value, list | np.ndarray)
-            }
-            for place, other in enumerate(prediction.get("top", ())[1:], 2):
-                row |= {f"{key}_{place}": value for key, value in other.items()}
-            if "labels" in prediction:
-                row["labels"] = ";".join(one["label"] for one in prediction["labels"])
+            row = _flat(prediction)
             if not started:
-                writer.writerow(row)
+                writer.writerow(map(_cell, row))
             writer.writerow(map(_cell, row.values()))
             started = True
 
         yield add
+
+
+def _flat(prediction: Mapping[str, Any]) -> dict[str, Any]:
+    """A prediction as one row. A head's cells have its name first, and a list of numbers has a cell for each."""
+    row = {key: value for key, value in prediction.items() if not isinstance(value, list | dict | np.ndarray)}
+    for place, other in enumerate(prediction.get("top", ())[1:], 2):
+        row |= {f"{key}_{place}": value for key, value in other.items()}
+    if "labels" in prediction:
+        row["labels"] = ";".join(one["label"] for one in prediction["labels"])
+    for name, own in prediction.get("heads", {}).items():
+        row |= {f"{name}_{key}": value for key, value in _flat(own).items()}
+    for key, values in prediction.items():
+        if isinstance(values, list) and key not in ("top", "labels") and "heads" not in prediction:
+            row |= {f"{key}_{place}": value for place, value in enumerate(values)}
+    return row
 
 
 def _cell(value: Any) -> str:

@@ -50,8 +50,17 @@ def render(
         surgery=surgery,
         comparison=surgery and tables.comparison(surgery),
         widths=surgery and plots.widths(*zip(*surgery["widths"].values(), strict=True)),
-        **(_by_class(review) | _confusion(review) if review else {}),
+        parts=_parts(review) if review else {},
     )
+
+
+def _parts(review: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each head's review, with what is drawn from it. A single head has no name."""
+    parts = {}
+    for name, own in review.get("heads", {"": review}).items():
+        fits = [(fit["name"], plots.fit(fit["true"], fit["predicted"])) for fit in own.get("fits", ())]
+        parts[name] = own | {"plots": fits} | (_by_class(own) | _confusion(own) if "classes" in own else {})
+    return parts
 
 
 def _short(number: int) -> str:

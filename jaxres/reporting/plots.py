@@ -25,7 +25,8 @@ def curves(
         validation = [(record["step"], metric.of(record["val"])) for record in history]
         lines = [("training", _TRAINING, "", training), ("validation", _VALIDATION, marker, validation)]
         if drawn := [line for line in lines if any(value is not None for _, value in line[-1])]:
-            charts[metric.title or metric.name] = _chart(drawn, percent=metric.format.endswith("%"))
+            title = (f"{metric.head}: " if metric.head else "") + (metric.title or metric.name)
+            charts[title] = _chart(drawn, percent=metric.format.endswith("%"))
     if rates := [(record["step"], record["lr"]) for record in logs if "lr" in record]:
         charts["Learning rate"] = _chart([("", _TRAINING, "", rates)], percent=False)
     return charts
@@ -49,6 +50,20 @@ def confusion(cells: list[list[int]], count: int) -> tuple[str, int]:
     )
     axes.set(xlabel="predicted class number", ylabel="true class number")
     return png(figure), span
+
+
+def fit(true: Sequence[float], predicted: Sequence[float]) -> str:
+    """Predicted against true values, with the line on which they are equal."""
+    figure = Figure((3.8, 3.6), layout="tight")
+    axes = figure.subplots()
+    axes.scatter(true, predicted, s=9, color=_VALIDATION, alpha=0.6, linewidths=0)
+    axes.axline((true[0], true[0]), slope=1, color=_TRAINING, linewidth=1, zorder=0)
+    ends = (*axes.get_xlim(), *axes.get_ylim())
+    axes.set(
+        xlabel="true", ylabel="predicted", xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)), aspect=1
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    return png(figure)
 
 
 def widths(before: Sequence[int], after: Sequence[int]) -> str:

@@ -15,7 +15,7 @@ from jaxres.tasks.task import Scored, Task
 
 def of(task: Task, model: Model, data: Pass, scored: Scored) -> dict[str, Any]:
     """The review, as plain data."""
-    scores = {"metrics": scored.scores, "scores": metrics.to_json([*task.metrics, metrics.LOSS])}
+    scores = {"metrics": scored.scores, "scores": metrics.to_json(metrics.ranked(task.metrics))}
     return {"origin": data.origin} | scores | task.review(scored, Gallery(model, data))
 
 

@@ -61,7 +61,21 @@ def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], 
         yield plan, result, lambda: checks[0]()
 
 
-def saved_model(folder: RunFolder) -> Saved | None:
+def classes_of_version_1(out: files.Path, overwrite: bool) -> list[str]:
+    """The classes of a run in the folder that began when all labels were classes, so that it can resume."""
+    folder = RunFolder(out)
+    with contextlib.suppress(DamagedError):
+        if (
+            not overwrite
+            and folder.holds_work()
+            and folder.about()["version"] == 1
+            and (saved := _saved_model(folder))
+        ):
+            return saved.bundle.classes or []
+    return []
+
+
+def _saved_model(folder: RunFolder) -> Saved | None:
     """The best model so far of the run in a folder, if there is one."""
     with contextlib.suppress(JaxresError), console.quiet():
         return folder.open_model()
@@ -77,7 +91,7 @@ def _stored_or_begun(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict
     refuse_occupied(folder.path, overwrite)
     if folder.holds_work() and not (overwrite and folder.is_finished() and not plan.job.surgery.protected):
         try:
-            about, saved = folder.about(), saved_model(folder)
+            about, saved = folder.about(), _saved_model(folder)
             record = migration.from_version_1(about, saved) if about["version"] == 1 else about
             differing = identity.differences(record, own)
             obstacle = (
@@ -154,6 +168,7 @@ def _announce(plan: Plan) -> None:
     # What is off, or what has its default and could be left unsaid, is only in run.json.
     unsaid = {name: text.plain(value) for name, value in RunOptions() if name not in _ALWAYS_SHOWN}
     unsaid |= {
+        "metric": None if "metric" in plan.job.options.given else config["metric"],
         "mimic": 0,
         "small_first": 0,
         "pad": 0,

@@ -94,7 +94,7 @@ class Plan:
         self.facts = _facts(job, self.feed.train, self.feed.validation.count or 1, self.feed.short_side)
         self.recipe = recipe = stored or self._resolve(self.facts)
         refusals.unworkable(recipe, (), job.model, self.facts.devices, self.facts.hosts)
-        self.metrics = [*job.task.metrics, metrics.LOSS]
+        self.metrics = metrics.ranked(job.task.metrics, recipe.metric)
         self.step = self._step(recipe)
 
     def record(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class Plan:
             graph = identity.of_graph(teacher.graph) if teacher.graph else ""
             weights = identity.of_weights(teacher, job.model.classes or [])
             inputs["teacher"] = identity.digest([weights, graph, str(teacher.preprocessing)])
-        if options.loss:
+        if options.loss or job.task is options.task:
             task = job.task.configured(Recipe(), options.loss, job.train)
             inputs["loss"] = fingerprints.of_loss(task, job.model, self.feed.validation)
         if not self.recipe.optimizer:

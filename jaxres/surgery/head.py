@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import numbers
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,15 @@ from jaxres import layers
 from jaxres.errors import JaxresError, some
 from jaxres.graph import weights
 from jaxres.graph.graph import Graph, Node
-from jaxres.model import Model, graph_of
+from jaxres.model import Head, Model, graph_of
 from jaxres.surgery import classes as class_names
 from jaxres.surgery import trees
 
 _NEW_ROW_STD = 0.01
 FEATURES = "features"
-"""In a split network, the path of what the branches of its classifier read."""
+"""In a split network, the path of what the branches of its classifier read; likewise with several heads."""
+JOINED = "head/_joined"
+"""The layer that puts the outputs of several heads side by side."""
 
 
 def with_graph(model: Model, graph: Graph, changed: Mapping[str, Any] | None = None, **more: Any) -> Model:
@@ -52,20 +55,84 @@ _KEEPS_CLASSES = (layers.GlobalPool, layers.AvgPool, layers.Flatten, layers.Resi
 
 
 def keys(model: Model, main: bool = False) -> list[str]:
-    """The keys of the classifiers' parameters, or only of the main one's."""
-    nodes = classifiers(model.graph)[: 1 if main else None] if model.graph else []
+    """The keys of the parameters of all heads, with or without the auxiliary classifiers."""
+    nodes = [] if not model.graph else _last_layers(model.graph) + ([] if main else classifiers(model.graph))
     owners = [f"params/{node.name}" for node in nodes]
     return [key for key in trees.flatten(model.variables) if key.rpartition("/")[0] in owners]
 
 
-def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -> Model:
+def keys_of(model: Model, head: Head) -> list[str]:
+    """The keys of the parameters of one of `model.heads`."""
+    node = _last_layers(model.require_graph("find the head"))[model.heads.index(head)]
+    return [key for key in trees.flatten(model.variables) if key.rpartition("/")[0] == f"params/{node.name}"]
+
+
+def heads_after_taking(model: Model, source: Sequence[Head], taken: Collection[str]) -> tuple[Head, ...]:
+    """The model's heads once these keys have the source's values. What an output means goes with its weights."""
+    if len(model.heads) > 1:
+        theirs = {head.name: head for head in source}
+        replaced = [
+            head for head in model.heads if head.name in theirs and set(keys_of(model, head)) <= set(taken)
+        ]
+        return tuple(theirs[head.name] if head in replaced else head for head in model.heads)
+    own = keys(model, main=True) or list(trees.flatten(model.variables))
+    fits = len(source) < 2 and all(head.size == model.num_classes for head in source)
+    return tuple(source) if fits and set(own) <= set(taken) else model.heads
+
+
+def with_heads(model: Model, heads: Sequence[Head], seed: int = 0, keep: Collection[Head] = ()) -> Model:
+    """The model's backbone with a dense layer for each head. Those of `keep` keep the weights that they have."""
+    graph = graph_of(model, "replace the head")
+    if FEATURES in graph.taps or classifiers(graph):
+        graph = graph.slice(
+            {FEATURES: FEATURES if FEATURES in graph.taps else classifiers(graph)[0].inputs[0]}
+        )
+    graph = _add_head(graph)
+    *body, last = graph.nodes
+    names = [f"head/{_path_name(head.name)}" for head in heads] if len(heads) > 1 else [last.name]
+    names = [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names)]
+    added = [
+        Node(name, layers.Dense(head.size, parent=None), last.inputs)
+        for name, head in zip(names, heads, strict=True)
+    ]
+    if len(heads) > 1:
+        added.append(Node(JOINED, layers.Concat(parent=None), tuple(names)))
+        graph = dataclasses.replace(graph, taps={**graph.taps, FEATURES: last.inputs[0], "head": JOINED})
+    graph = dataclasses.replace(graph, nodes=(*body, *added), outputs={"logits": added[-1].name})
+
+    rng, old, new = np.random.default_rng(seed), trees.flatten(model.variables), {}
+    declared = weights.declared(graph, model.preprocessing.size)
+    for name, head in zip(names, heads, strict=True):
+        kept = {key.rpartition("/")[2]: old[key] for key in keys_of(model, head)} if head in keep else {}
+        shape = declared[f"params/{name}/kernel"].shape
+        new[f"params/{name}/kernel"] = kept.get(
+            "kernel", rng.normal(0, _NEW_ROW_STD, shape).astype(np.float32)
+        )
+        new[f"params/{name}/bias"] = kept.get("bias", np.zeros(head.size, np.float32))
+    return with_graph(model, graph, new, classes=None, multi_label=False, heads=tuple(heads))
+
+
+def replace_head(model: Model, classes: int | Sequence[str] | Mapping[str, Any], *, seed: int = 0) -> Model:
     """The model with a head for other classes. A backbone gets a global pool and a dense head.
 
     Args:
         model: any model with a graph.
         classes: the new names, or only their number. A class that the old head has keeps its weights.
+            A dict of those gives a head for each of its keys, at `head/KEY`.
         seed: for the other classes' weights, which start small.
     """
+    if isinstance(classes, Mapping):
+        if len(classes) < 2:
+            raise JaxresError(
+                "A dict is for two heads or more. For one, give its class names or their number."
+            )
+        named = {str(name): tuple(_names(own) or ()) for name, own in classes.items()}
+        sizes = [len(own) or int(count) for own, count in zip(named.values(), classes.values(), strict=True)]
+        return with_heads(
+            model,
+            [Head("classification", size, *own) for size, own in zip(sizes, named.items(), strict=True)],
+            seed,
+        )
     graph, names = graph_of(model, "replace the head"), _names(classes)
     count = len(names) if names else int(classes)  # type: ignore[arg-type]
     shared = class_names.find(names, model.classes) if names and model.classes else {}
@@ -81,12 +148,26 @@ def replace_head(model: Model, classes: int | Sequence[str], *, seed: int = 0) -
             new[key] = rng.normal(0, _NEW_ROW_STD if weight.std else 0, weight.shape).astype(np.float32)
             if names and rows:
                 new[key][..., rows] = np.asarray(old[key])[..., [shared[names[row]] for row in rows]]
-    return with_graph(model, graph, new, classes=names)
+    return with_graph(model, graph, new, classes=names, heads=())
 
 
 def cut(model: Model, path: str) -> Model:
     """A backbone: the model up to and including `path`, such as "stage3" or "pool"."""
-    return with_graph(model, graph_of(model, "cut the model").slice({"features": path}), classes=None)
+    return with_graph(
+        model, graph_of(model, "cut the model").slice({"features": path}), classes=None, heads=()
+    )
+
+
+def _last_layers(graph: Graph) -> list[Node]:
+    """The layer of each head."""
+    if JOINED in graph.by_name:
+        return [graph.by_name[name] for name in graph.by_name[JOINED].inputs]
+    return classifiers(graph)[:1]
+
+
+def _path_name(column: str) -> str:
+    """A column's name without the characters that have a meaning in paths."""
+    return re.sub(r"[^\w-]+", "_", column).strip("_") or "head"
 
 
 def _names(classes: Any) -> list[str] | None:

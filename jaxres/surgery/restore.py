@@ -195,6 +195,8 @@ def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[M
             f"The source's network differs in {differing}, so the logits will not be the source's. "
             "To keep its network, use jaxres.load and replace_head."
         )
+    if source.preprocessing:  # A bare tree says nothing of its head.
+        model = model.replace(heads=head.heads_after_taking(model, source.heads, taken))
     names, heads = model.classes, head.classifiers(graph) if graph else []
     if heads and f"params/{heads[0].name}/kernel" in taken:
         model = model.replace(multi_label=model.multi_label or source.multi_label)

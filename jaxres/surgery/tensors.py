@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxres.entry import Entry
 from jaxres.graph.graph import Graph
-from jaxres.model import Model
+from jaxres.model import Head, Model
 from jaxres.preprocessing import Preprocessing
 from jaxres.surgery import trees
 
@@ -35,6 +35,7 @@ class Bundle:
     graph: Graph | None = None
     multi_label: bool = False
     origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    heads: tuple[Head, ...] = ()
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":
@@ -47,6 +48,7 @@ class Bundle:
                 None,
                 value.graph,
                 value.multi_label,
+                heads=value.heads,
             )
         return cls({key: Entry.of(leaf) for key, leaf in trees.flatten(value).items()})
 

@@ -1,116 +1,143 @@
-"""The one place that chooses a task: from the options, the labels or the model."""
+"""The one place that chooses a task, for a model or for data whose labels `parsing` has read."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxres import console, settings
 from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.data.classified import Classified
-from jaxres.data.dataset import Dataset
-from jaxres.data.sources import cells, streams
-from jaxres.data.sources.columns import Column
 from jaxres.data.sources.streams import Stream
-from jaxres.errors import JaxresError
-from jaxres.model import Model
-from jaxres.settings import DataOptions
+from jaxres.errors import JaxresError, some
+from jaxres.model import Head, Model
+from jaxres.tasks import heads
 from jaxres.tasks.classification import Classification
 from jaxres.tasks.multi_label import MultiLabel
+from jaxres.tasks.regression import Regression
 from jaxres.tasks.segmentation import Segmentation
 from jaxres.tasks.task import Data, HeadRequest, Task
 
-TASKS: dict[str, type[Classification]] = {
+TASKS: dict[str, Any] = {
     "classification": Classification,
     "multi_label": MultiLabel,
     "segmentation": Segmentation,
+    "regression": Regression,
 }
+OWN = "own"
+"""The kind of a head that a user's task trained."""
 
 
-@dataclasses.dataclass(frozen=True)
-class LabelParser:
-    """Reads labels as the options say, or else as they show themselves to be.
-
-    Attributes:
-        train: the training data, if these are its validation data's labels.
-    """
-
-    options: DataOptions
-    train: Data | None = None
-    usual_columns: Sequence[str] = ()
-
-    @property
-    def _several(self) -> bool | None:
-        return self.train.kind == "multi_label" if self.train else self.options.multi_label
-
-    def parse(self, images: Dataset, columns: list[Column]) -> Dataset:
-        """The images with these labels."""
-        known: Collection[str] = self.train.classes if self.train else ()
-        return cells.classified(images, columns[0], self._several, known)
-
-    def kind_of_batch(self, labels: np.ndarray) -> str:
-        """The task that a batch's labels are for."""
-        several = labels.ndim == 2 and (
-            not streams.is_one_hot(labels) if self._several is None else self._several
+def own_task(option: Any) -> Task | None:
+    """The user's own task, if that is what `task=` holds."""
+    if not isinstance(option, Task | str | Mapping | None):
+        raise JaxresError(
+            f"task= must be a kind, or an instance of a subclass of jaxres.Task, not {option!r}."
         )
-        return "multi_label" if several else "classification"
-
-    def conformed(self, data: Dataset) -> Dataset:
-        """A set whose source names its classes itself, such as a folder, as the kind that was asked for."""
-        if self._several and isinstance(data, Classified) and data.kind == "classification":
-            return data.with_label_rows()
-        return data
+    return option if isinstance(option, Task) else None
 
 
 def attach(model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[str]]:
     """The model with a head for the data's task, and the keys of the parameters that are new."""
+    own = own_task(request.options.task)
     if data.kind != "segmentation":
-        if model.segments or (request.options.model or "").casefold() in SEGMENTERS:
+        if not own and (model.segments or (request.options.model or "").casefold() in SEGMENTERS):
             raise JaxresError("A segmentation network needs masks. Give a folder with images/ and masks/.")
         if request.options.segmenter_fields and not request.scratch:
             flag = settings.flag(min(request.options.segmenter_fields))
             raise JaxresError(f"{flag} is for --model icnet and pspnet. Leave it out.")
-    return TASKS[data.kind]().attach(model, data, request)
+    elif own:
+        raise JaxresError("A task of your own cannot take masks. For another loss on them, pass loss=.")
+    if own:
+        model, new = own.attach(model, data, request)
+        return marked(model, own), new
+    task: Task = heads.Heads(TASKS) if data.kind == "heads" else TASKS[data.kind]()
+    return task.attach(model, data, request)
 
 
-def adopted(model: Model, data: Data, name_classes: bool = False) -> Model:
-    """A trained model for this data: multi-label if that is, and with `name_classes` its class names if it has none."""
+def marked(model: Model, task: Any) -> Model:
+    """The model with its head declared to be for a task, or its heads for theirs."""
+    if own_task(task):
+        return model.replace(heads=(Head(OWN, model.num_classes),))
+    if len(model.heads) > 1:
+        kinds = task if isinstance(task, Mapping) else {own.name: task for own in model.heads if task}
+        if unknown := kinds.keys() - {own.name for own in model.heads}:
+            raise JaxresError(
+                f"The model has no head {some(sorted(unknown))}. Name one that it has in task=."
+            )
+        return model.replace(
+            heads=tuple(dataclasses.replace(h, kind=kinds.get(h.name, h.kind)) for h in model.heads)
+        )
+    if task == "regression" and of_model(model).kind != task:
+        return model.replace(heads=(Head("regression", model.num_classes),), classes=None)
+    if task in ("classification", "multi_label"):
+        return model.replace(heads=(), multi_label=task == "multi_label")
+    return model
+
+
+def adopted(model: Model, data: Data, task: Any, name_classes: bool = False) -> Model:
+    """A trained model for this data. Another framework's file does not say what its head is for, but the data may."""
+    if own_task(task):
+        return model if model.heads else marked(model, task)
     if not model.num_classes:
         raise JaxresError("The model is a backbone, without a head. Give it one with `jaxres finetune`.")
+    if model.heads:
+        if model.heads[0].kind == OWN:
+            raise JaxresError("The model was trained for a task of your own. In Python, pass that as task=.")
+        return model
     if name_classes and not model.classes and len(data.classes) == model.num_classes:
         console.say(f"Naming the head's {model.num_classes} classes after the data's.")
         model = model.replace(classes=data.classes)
-    return model.replace(multi_label=True) if data.kind == "multi_label" else model
+    unnamed = not model.segments and (not model.classes or model.num_classes == 1)
+    return (
+        marked(model, data.kind)
+        if data.kind == "multi_label" or (data.kind == "regression" and unnamed)
+        else model
+    )
 
 
-def of_model(model: Model) -> Task:
-    """The task that a model's head is for."""
+def of_model(model: Model, task: Any = None) -> Task:
+    """The task that a model's head is for, unless `task` is the user's own."""
+    if own := own_task(task):
+        return own
+    if len(model.heads) > 1:
+        return heads.of(model.heads, TASKS)
+    if model.heads:
+        return TASKS[model.heads[0].kind].of(model.heads[0]) if model.heads[0].kind in TASKS else Task()
     kind = "segmentation" if model.segments else "multi_label" if model.multi_label else "classification"
-    return TASKS[kind](model.classes, model.num_classes)
+    found: Task = TASKS[kind](model.classes, model.num_classes)
+    return found
 
 
-def for_step(model: Model, loss: Callable[..., Any] | None) -> Task:
+def for_step(model: Model, task: Any, loss: Callable[..., Any] | None) -> Task:
     """The task of `make_step`. A user's loss gets the output and the labels as they are."""
-    return Classification(own_loss=loss) if loss else of_model(model)
+    if loss and (own_task(task) or len(model.heads) > 1):
+        raise JaxresError("loss= is for a single head and a built-in task. Put it in a task of your own.")
+    if loss and of_model(model).kind == "regression":
+        return Regression(model.heads[0], loss)
+    return Classification(own_loss=loss) if loss else of_model(model, task)
 
 
 def refuse_other_kind(val: Data, train: Data) -> None:
     """Refuses validation data whose labels are not of the training data's kind."""
     if val.kind != train.kind:
-        raise JaxresError(
-            f"The data has {TASKS[train.kind].gives}, and --val {TASKS[val.kind].gives}. Label both in one way."
-        )
+        raise JaxresError(f"The data has {gives(train)}, and --val {gives(val)}. Label both in one way.")
 
 
-def for_task(data: Data, task: Task) -> Data:
-    """The data with its labels as the task's head numbers them. Refuses data of another kind."""
-    if data.kind != task.kind and (data.kind, task.kind) != ("classification", "multi_label"):
+def for_task(data: Data, task: Task, model: Model) -> Data:
+    """The data with its labels as the model's head numbers them. Refuses data of another kind."""
+    if task.kind not in (None, data.kind) and (data.kind, task.kind) != ("classification", "multi_label"):
         raise JaxresError(
-            f"{data.origin} has {TASKS[data.kind].gives}, and the model gives {task.gives}. "
-            "Use data of the model's kind."
+            f"{data.origin} has {gives(data)}, and the model gives {task.gives}. Use data of the model's kind."
         )
     if isinstance(data, Stream):
         data.encode = task.encode
         return data
+    is_own = model.heads and model.heads[0].kind == OWN
+    if is_own and isinstance(data, Classified) and set(data.present()) <= set(model.classes or ()):
+        return data.by_name(model.classes or [], "the model")
     return task.targets(data)
+
+
+def gives(data: Data) -> str:
+    """What the data's labels are, for a message."""
+    return str(TASKS.get(data.kind, heads.Heads).gives)

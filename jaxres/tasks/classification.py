@@ -1,7 +1,7 @@
 """The task of giving each image one class."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,15 +13,16 @@ from jaxres import console
 from jaxres.data.classified import Classified, are_indices, are_synsets
 from jaxres.data.dataset import Dataset
 from jaxres.errors import JaxresError, some, suggestion
-from jaxres.metrics import TOP1, TOP5, Metric
-from jaxres.model import Model
+from jaxres.metrics import AUC, BALANCED_ACCURACY, MACRO_F1, TOP1, TOP5, Metric
+from jaxres.model import Head, Model
 from jaxres.recipes.recipe import Recipe
 from jaxres.surgery import classes as class_names
 from jaxres.surgery import head
 from jaxres.tasks.gallery import Gallery
 from jaxres.tasks.task import Arrays, Data, HeadRequest, Scored, Task, main_output
 
-_METRICS: Sequence[Metric] = (TOP1, TOP5)
+_METRICS: Sequence[Metric] = (TOP1, TOP5, BALANCED_ACCURACY, MACRO_F1, AUC)
+_UNSUPPORTED: tuple[str, ...] = ("scales", "out")
 _PRUNING_TEMPERATURE = 4.0
 
 
@@ -49,18 +50,35 @@ class Classification(Task):
     kind = "classification"
     metrics = _METRICS
     gives = "a class for each image"
+    unsupported = _UNSUPPORTED
+    optional_rows = ("logits",)
+
+    @classmethod
+    def of(cls, described: Head) -> "Classification":
+        """The task of one of several heads."""
+        return cls(list(described.names) or None, described.size)
 
     @property
     def names(self) -> list[str]:
         """The class names, or else the classes' numbers."""
         return self.classes or [str(index) for index in range(self.count)]
 
+    def describe(self, data: Data, old: Head | None) -> Head:
+        """As one of several heads: the one that this data needs, which is `old` if that has its classes."""
+        fits = (
+            old
+            and old.kind == data.kind
+            and len(class_names.find(data.classes, old.names)) == len(data.classes)
+        )
+        return old if old and fits else Head(data.kind, len(data.classes), names=tuple(data.classes))
+
     def attach(self, model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[str]]:
-        model, classes = model.replace(multi_label=data.kind == "multi_label"), request.classes
+        classes, is_classifier = request.classes, not model.heads or not model.graph
+        model = model.replace(multi_label=data.kind == "multi_label", heads=())
         if request.scratch and model.classes == classes:
             return model, []
         if not classes:
-            if not model.num_classes:
+            if not model.num_classes or not is_classifier:
                 raise JaxresError(
                     "Batches do not say which classes there are. Give the model a head with jaxres.replace_head; "
                     "to train, pass classes=, as names or as their number."
@@ -71,7 +89,7 @@ class Classification(Task):
             return model, []
 
         known, found = model.classes, class_names.find(classes, model.classes or [])
-        trained = not any(key in request.unfilled for key in head.keys(model, main=True))
+        trained = is_classifier and not any(key in request.unfilled for key in head.keys(model, main=True))
         if model.num_classes == len(classes) and trained:
             if len(found) == len(classes):
                 console.say("Keeping the head, whose classes are the data's.")
@@ -164,6 +182,10 @@ class Classification(Task):
         losses = jnp.where(known, optax.softmax_cross_entropy(logits, targets), jnp.nan)
         return losses if self.weights is None else losses * jnp.asarray(self.weights)[labels]
 
+    def known(self, labels: jax.Array) -> jax.Array:
+        """As one of several heads: whether each example has a label."""
+        return (labels >= 0).reshape(len(labels), -1).all(1)
+
     def hits(self, logits: jax.Array, labels: jax.Array) -> Any:
         """Whether each example's likeliest class is right; None for labels that are not classes."""
         indices = labels.shape == logits.shape[:-1] and jnp.issubdtype(labels.dtype, jnp.integer)
@@ -202,10 +224,28 @@ class Classification(Task):
             "rank": rank(output, batch["label"]),
             "predicted": output.argmax(-1),
             "probability": jax.nn.softmax(output).max(-1),
+            "logits": output,
         }
 
     def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
-        return loss_and_top_k(rows)
+        """The balanced scores are means over the classes that occur, as scikit-learn's are."""
+        label, predicted = rows["label"], rows["predicted"]
+        size = max(label.max(), predicted.max()) + 1
+        images, found, right = (
+            np.bincount(own, minlength=size) for own in (label, predicted, label[label == predicted])
+        )
+        scores = loss_and_top_k(rows) | {
+            "balanced_accuracy": float(np.mean(right[images > 0] / images[images > 0])),
+            "macro_f1": macro_f1(images, found, right),
+            "auc": None,
+        }
+        if "logits" in rows:
+            with np.errstate(invalid="ignore"):  # Logits that are not finite show in the loss.
+                totals = np.logaddexp.reduce(rows["logits"], axis=1, dtype=np.float64)
+                scores["auc"] = mean_auc(
+                    (label == own, rows["logits"][:, own] - totals) for own in np.flatnonzero(images)
+                )
+        return scores
 
     def review(self, scored: Scored, gallery: Gallery) -> dict[str, Any]:
         label, predicted = scored.rows["label"], scored.rows["predicted"]
@@ -260,3 +300,23 @@ def loss_and_top_k(rows: Arrays) -> dict[str, Any]:
     """The scores that follow from each example's `loss` and `rank`."""
     top = {f"top{k}": float(np.mean(rows["rank"] < k)) for k in (1, 5)}
     return {"loss": float(rows["loss"].mean(dtype=np.float64))} | top
+
+
+def macro_f1(images: np.ndarray, found: np.ndarray, right: np.ndarray) -> float:
+    """The mean F1 of the classes that occur or were predicted, from those counts by class."""
+    either = images + found > 0
+    return float(np.mean(2 * right[either] / (images + found)[either])) if either.any() else 0.0
+
+
+def mean_auc(classes: Iterable[tuple[np.ndarray, np.ndarray]]) -> float | None:
+    """The mean area under the ROC curve, from each class's mask and scores; None if no class has both sides.
+
+    It is the chance that a positive has a higher score than a negative, with half for a tie.
+    """
+    areas = []
+    for positive, scores in classes:
+        if 0 < positive.sum() < len(positive):
+            negatives = np.sort(scores[~positive])
+            below = [np.searchsorted(negatives, scores[positive], side).mean() for side in ("left", "right")]
+            areas.append(np.mean(below) / len(negatives))
+    return float(np.mean(areas)) if areas else None

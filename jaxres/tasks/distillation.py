@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxres.errors import JaxresError, some
 from jaxres.graph import backbone
-from jaxres.model import Model, infer, takes_any_size
+from jaxres.model import Head, Model, in_own_units, infer, scaling, takes_any_size
 from jaxres.recipes.recipe import Recipe
 from jaxres.surgery import classes as class_names
 from jaxres.tasks.task import Arrays, Task, main_output
@@ -55,9 +55,10 @@ class Distillation(Task):
     """The teacher sees the student's augmented images, at its own size and normalisation.
 
     Attributes:
-        columns: the teacher's output for each of the student's.
+        columns: the teacher's output for each of the student's; none if they are the same.
         share: of the loss that is the divergence from it, at `temperature`.
         resizes: False for a teacher that takes the student's crops at whatever size they have.
+        heads: the student's, whose numbers may be standardised otherwise than the teacher's.
     """
 
     inner: Task
@@ -68,6 +69,7 @@ class Distillation(Task):
     precision: str = "float32"
     resizes: bool = True
     mimicry: Mimicry | None = None
+    heads: tuple[Head, ...] = ()
 
     @classmethod
     def of(cls, inner: Task, teacher: Model, student: Model, recipe: Recipe) -> "Distillation":
@@ -79,7 +81,15 @@ class Distillation(Task):
         )
         mimicry = Mimicry.of(recipe.mimic, teacher, student) if recipe.mimic else None
         return cls(
-            inner, teacher, columns, recipe.distill, recipe.temperature, recipe.precision, not alike, mimicry
+            inner,
+            teacher,
+            columns,
+            recipe.distill,
+            recipe.temperature,
+            recipe.precision,
+            not alike,
+            mimicry,
+            student.heads,
         )
 
     def taps(self) -> dict[str, str]:
@@ -100,7 +110,11 @@ class Distillation(Task):
         maps = {MAP: self.mimicry.teacher} if self.mimicry else {}
         images = teacher.preprocessing.normalize(pixels)
         outputs = infer(teacher.network, constants, images, (name, *maps.values()), self.precision)
-        wanted = outputs[name][..., jnp.array(self.columns)]
+        wanted = in_own_units(teacher.heads, outputs[name])
+        wanted = wanted[..., jnp.array(self.columns)] if self.columns else wanted
+        if any(head.std for head in self.heads):
+            mean, std = scaling(self.heads)
+            wanted = (wanted - mean) / std
         return {**batch, "teacher": wanted} | {key: outputs[path] for key, path in maps.items()}
 
     def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
@@ -122,6 +136,14 @@ def _columns(teacher: Model, student: Model) -> tuple[int, ...]:
         raise JaxresError(
             "Only one of the teacher and the student segments images. Choose another --teacher."
         )
+    if student.heads or teacher.heads:
+        heads = (
+            [(head.kind, head.size, head.name, head.names) for head in own.heads]
+            for own in (teacher, student)
+        )
+        if next(heads) != next(heads):
+            raise JaxresError("The teacher's heads are not the student's. Fine-tune it on this data first.")
+        return ()
     wanted = student.classes or []
     found = class_names.find(wanted, teacher.classes or [])
     if wanted and len(found) == len(wanted):

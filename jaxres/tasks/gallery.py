@@ -20,10 +20,11 @@ SIDE = 192
 
 @dataclasses.dataclass(frozen=True)
 class Gallery:
-    """A model, and the set that it was scored on."""
+    """A model, and the set that it was scored on. `first` is the place of a head's first output."""
 
     model: Model
     data: Pass
+    first: int = 0
 
     def mistakes(
         self,
@@ -45,14 +46,15 @@ class Gallery:
             for row, shown in zip(worst.tolist(), self.shown(index[worst], predicted[worst]), strict=True)
         ]
 
-    def shown(self, indices: np.ndarray, classes: np.ndarray) -> list[dict[str, Any]]:
-        """Each image's name, the image as the network saw it, and the same under the map of a class."""
+    def shown(self, indices: np.ndarray, classes: np.ndarray | None = None) -> list[dict[str, Any]]:
+        """Each image's name, the image as the network saw it, and the same under the map of any class."""
         examples = [self.data.example(int(index)) for index in indices]
         inputs = [pixels for _, pixels in examples if pixels is not None]
         if not inputs or len(inputs) < len(examples):
             return [{"name": name, "image": None, "map": None} for name, _ in examples]
         batch = np.stack(inputs)
-        maps = saliency.maps(self.model, self.model.preprocessing.ready(batch), classes)
+        ready = self.model.preprocessing.ready(batch)
+        maps = None if classes is None else saliency.maps(self.model, ready, self.first + classes)
         shown = []
         for index, (name, _) in enumerate(examples):
             picture = pictures.visible(batch[index])

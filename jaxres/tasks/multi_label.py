@@ -10,8 +10,8 @@ import optax
 
 from jaxres.data.classified import Classified
 from jaxres.data.dataset import Dataset
-from jaxres.metrics import F1, MAP, TOP1, TOP5
-from jaxres.tasks.classification import Classification, loss_and_top_k, rank
+from jaxres.metrics import AUC, F1, MACRO_F1, MAP, TOP1, TOP5
+from jaxres.tasks.classification import Classification, loss_and_top_k, macro_f1, mean_auc, rank
 from jaxres.tasks.gallery import Gallery
 from jaxres.tasks.task import Arrays, Scored
 
@@ -24,8 +24,9 @@ class MultiLabel(Classification):
     """
 
     kind = "multi_label"
-    metrics = (MAP, F1, TOP1, TOP5)
+    metrics = (MAP, F1, MACRO_F1, AUC, TOP1, TOP5)
     gives = "any number of classes for each image"
+    optional_rows = ()  # type: ignore[assignment]
 
     def targets(self, data: Classified) -> Dataset:
         return super().targets(data.with_label_rows())
@@ -69,7 +70,12 @@ class MultiLabel(Classification):
         present = np.flatnonzero(flags.any(0))
         precisions = [metrics.average_precision_score(flags[:, own], logits[:, own]) for own in present]
         f1 = 2 * (flags & (logits > 0)).sum() / max(flags.sum() + (logits > 0).sum(), 1)
-        return loss_and_top_k(rows) | {"map": float(np.mean(precisions or 0)), "f1": float(f1)}
+        return loss_and_top_k(rows) | {
+            "map": float(np.mean(precisions or 0)),
+            "f1": float(f1),
+            "macro_f1": macro_f1(flags.sum(0), (logits > 0).sum(0), (flags & (logits > 0)).sum(0)),
+            "auc": mean_auc(zip(flags.T, logits.T, strict=True)),
+        }
 
     def review(self, scored: Scored, gallery: Gallery) -> dict[str, Any]:
         """A mistake is a class that is found and is not the image's."""

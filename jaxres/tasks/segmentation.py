@@ -69,7 +69,9 @@ class Segmentation(Classification):
                 console.say(
                     "The data has masks, so the source becomes the backbone of a network for them. See --model."
                 )
-            model, new = segmenter.on(model, name, data.classes, options.seed, **options.segmenter_fields)
+            model, new = segmenter.on(
+                model.replace(heads=()), name, data.classes, options.seed, **options.segmenter_fields
+            )
             console.say(f"New {name} for {len(data.classes)} classes: {some(data.classes, 10)}.")
         sides = np.median(data.sizes, 0)
         size = options.size or tuple(map(_aligned, sides * min(_LONGEST_SIDE / sides.max(), 1)))

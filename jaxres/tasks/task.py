@@ -11,15 +11,18 @@ from PIL import Image
 
 from jaxres.data.dataset import Dataset
 from jaxres.data.sources.streams import Stream
+from jaxres.errors import JaxresError, some
 from jaxres.layers import options
 from jaxres.metrics import Metric
 from jaxres.model import Model
 from jaxres.recipes.options import RunOptions
 from jaxres.recipes.recipe import Recipe
+from jaxres.surgery import trees
 from jaxres.tasks.gallery import Gallery
 
 Arrays = Mapping[str, Any]
 Data = Dataset | Stream
+_SCORED_AT_ONCE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,29 +54,73 @@ class Scored:
 class Task:
     """What is learned: the head, the loss, the scores and the predictions.
 
+    A task of your own sets `metrics`, and overrides `head`, `loss` and `score`, and perhaps `predict` and
+    `defaults`. Pass an instance as `task=`. The other methods serve the built-in tasks, and may change.
+
     Attributes:
-        kind: the labels that it takes, such as "classification".
+        kind: the labels that it takes: "classification", "multi_label" or "regression". By default, as they look.
         metrics: describes its scores. The first chooses the best model, unless `--metric` names another.
         gives: what it finds in an image, for messages.
         unsupported: the options that have no meaning for it.
+        optional_rows: those of `rows` that are left out for a set so large that they would fill the memory.
         files: the pictures that `predict` writes for each image, each with its path in `--out`.
     """
 
     kind: str | None = None
     metrics: Sequence[Metric] = ()
     gives = "your own task"
-    unsupported: tuple[str, ...] = ("scales", "out")
+    unsupported: tuple[str, ...] = (
+        *("loss", "label_smoothing", "class_weights", "aux_weight", "mixup", "cutmix"),
+        *("scales", "top_k", "out"),
+    )
+    optional_rows: tuple[str, ...] = ()
     files: Mapping[str, str] = {}
+
+    def head(self, model: Model, data: Any) -> Model:
+        """The model to train, such as `jaxres.replace_head(model, 64)`. `data.classes` has any class names."""
+        return model
+
+    def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
+        """`loss`, and any other figures to log, as means over one device's part of a batch.
+
+        Args:
+            outputs: the network's by name: `logits`, or `features` for a backbone.
+            batch: `image` and `label`.
+        """
+        raise JaxresError(f"{type(self).__name__} has no loss. Define loss(self, outputs, batch).")
+
+    def score(self, output: np.ndarray, labels: Any) -> dict[str, Any]:
+        """A value for each of `metrics`, from the main output and the labels of a whole set, as numpy arrays."""
+        return {}
+
+    def predict(self, output: np.ndarray) -> dict[str, Any]:
+        """What `jaxres.predict` gives for one image."""
+        return {"output": output.tolist()}
+
+    def gather(self, array: jax.Array) -> jax.Array:
+        """In `loss`: the rows of all devices, for a loss that compares the examples of a batch."""
+        axis = options.current().axis
+        gathered: jax.Array = jax.lax.all_gather(array, axis, tiled=True) if axis else array
+        return gathered
 
     # Before the run.
 
     def attach(self, model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[str]]:
         """The model with a head for this data, and the keys of the parameters that are new."""
-        raise NotImplementedError
+        before, model = trees.flatten(model.variables), self.head(model, data)
+        if not isinstance(model, Model):
+            raise JaxresError(
+                f"{type(self).__name__}.head must return a Model, such as that of jaxres.replace_head."
+            )
+        after = trees.flatten({"params": model.variables["params"]})
+        return model, [
+            key for key in after if key not in before or not np.array_equal(before[key], after[key])
+        ]
 
     def targets(self, data: Any) -> Dataset:
         """A dataset with its labels numbered as the head's outputs are."""
-        raise NotImplementedError
+        dataset: Dataset = data
+        return dataset
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
         """The labels of one of a stream's batches, checked against the head."""
@@ -87,11 +134,7 @@ class Task:
         """The task with a run's settings for the loss."""
         return self
 
-    # On one device, for its part of a batch.
-
-    def loss(self, outputs: Arrays, batch: Arrays) -> dict[str, jax.Array]:
-        """`loss`, and any other figures to log, as means over the examples. Any `extra_loss` is added to it."""
-        raise NotImplementedError
+    # On one device, for its part of a batch. Any `extra_loss` among the figures of `loss` is added to it.
 
     def taps(self) -> dict[str, str]:
         """Further outputs that `loss` needs of a graph: each one's name, and its path."""
@@ -127,7 +170,7 @@ class Task:
 
     def rows(self, output: jax.Array, batch: Arrays) -> dict[str, Any]:
         """What scoring keeps of each example."""
-        raise NotImplementedError
+        return {"output": output, "label": batch["label"]}
 
     def sums(self, output: jax.Array, batch: Arrays) -> dict[str, jax.Array]:
         """What scoring adds up over the examples. Padding has `batch["weight"]` 0."""
@@ -140,8 +183,23 @@ class Task:
         return wanted
 
     def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
-        """A whole set's `loss`, and its value for each of `metrics`."""
-        raise NotImplementedError
+        """A whole set's `loss`, and its value for each of `metrics`.
+
+        Unless `score` gives a loss, it is the mean over shuffled batches that no option or device count changes.
+        """
+        output, labels = rows["output"], rows["label"]
+        scores = {name: float(value) for name, value in self.score(output, labels).items()}
+        if lacking := [metric.name for metric in self.metrics if metric.name not in (*scores, "loss")]:
+            raise JaxresError(
+                f"{type(self).__name__}.score does not give {some(lacking)}, which its metrics name."
+            )
+        if "loss" in scores:
+            return scores
+        order, total = np.random.RandomState(0).permutation(len(output)), 0.0
+        for part in np.array_split(order, -(-len(order) // _SCORED_AT_ONCE)):
+            own, label = jax.tree.map(lambda values, part=part: jnp.asarray(values[part]), (output, labels))
+            total += len(part) * float(self.loss({"logits": own, "features": own}, {"label": label})["loss"])
+        return {"loss": total / len(order)} | scores
 
     def review(self, scored: Scored, gallery: Gallery) -> dict[str, Any]:
         """Its part of the report, as plain data. docs/format.md lists the parts that the page can show."""
@@ -151,7 +209,7 @@ class Task:
         self, output: np.ndarray, image: Callable[[], np.ndarray], top_k: int | None
     ) -> dict[str, Any]:
         """What `predict` gives for one image, whose pixels `image` reads."""
-        raise NotImplementedError
+        return self.predict(output)
 
     def pictures(self, prediction: Arrays, image: np.ndarray) -> dict[str, Image.Image]:
         """The contents of `files`."""

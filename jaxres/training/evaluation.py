@@ -17,6 +17,7 @@ from jaxres.tasks.task import Scored, Task, main_output
 from jaxres.training.parallel import Parallel
 
 _BATCHES_IN_FLIGHT = 2
+_MOST_OPTIONAL_VALUES = 2**27
 
 
 class Evaluation:
@@ -43,6 +44,9 @@ class Evaluation:
                 infer(model.network, variables, model.preprocessing.ready(batch["image"]), None, precision)
             )
             rows = task.rows(output, batch) | {"weight": batch["weight"]}
+            for name in task.optional_rows:
+                if name in rows and rows[name][0].size * (data.count or 0) > _MOST_OPTIONAL_VALUES:
+                    del rows[name]
             return parallel.sum(task.sums(output, batch)), parallel.gather(rows)
 
         self._score = parallel.map(score)

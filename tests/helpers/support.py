@@ -16,7 +16,8 @@ from jaxres.recipes.options import RunOptions
 from jaxres.recipes.resolve import Facts, resolve
 from jaxres.settings import DataOptions
 from jaxres.surgery import trees
-from jaxres.tasks.choosing import LabelParser, of_model
+from jaxres.tasks.choosing import of_model
+from jaxres.tasks.parsing import LabelParser
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 QUICK = {"batch_size": 8, "max_steps": 6, "quiet": True, "report": False}

@@ -27,6 +27,27 @@ def is_blank(cell: Cell) -> bool:
     return not cell or (isinstance(cell, str) and cell.casefold() in _BLANK)
 
 
+def is_missing(cell: Any) -> bool:
+    """As `is_blank`, for a table's cell or a program's value."""
+    if isinstance(cell, str):
+        return is_blank(cell)
+    return (
+        cell is None
+        or type(cell).__name__ == "NAType"
+        or (isinstance(cell, float | np.floating) and np.isnan(cell))
+    )
+
+
+def is_number_or_flag(text: str) -> bool:
+    """Whether a class is a number, or a word for yes or no."""
+    return bool(re.fullmatch(r"[+-]?\d+([.,]0+)?|true|false|yes|no", text, re.IGNORECASE))
+
+
+def words(name: str) -> list[str]:
+    """The words of a column's name, in lower case."""
+    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
 def classified(images: Dataset, column: Column, several: bool | None, known: Collection[str]) -> Classified:
     """The images with the classes of a column.
 
@@ -44,7 +65,7 @@ def classified(images: Dataset, column: Column, several: bool | None, known: Col
 
 
 def _of_values(given: Any, known: list[str]) -> tuple[np.ndarray, list[str]]:
-    if not hasattr(given, "shape") and isinstance(given[0], list | tuple | set):
+    if not hasattr(given, "shape") and len(given) and isinstance(given[0], list | tuple | set):
         lengths, values = {len(own) for own in given}, {value for own in given for value in own}
         if len(lengths) > 1 or not values <= {0, 1}:  # Each image's classes, and not rows of flags.
             flat, classes = _of_values(np.array([value for own in given for value in own]), known)
@@ -63,15 +84,13 @@ def _of_values(given: Any, known: list[str]) -> tuple[np.ndarray, list[str]]:
         rows = label_rows([np.flatnonzero(row).tolist() for row in labels])
         one_hot = rows.shape[1] == 1 and (rows >= 0).all()
         return rows[:, 0] if one_hot else rows, known or [str(index) for index in range(labels.shape[1])]
-    if labels.dtype.kind in "OU" and (
-        blank := [i for i, own in enumerate(given) if own is None or own != own]
-    ):
+    if labels.dtype.kind in "OU" and (blank := [i for i, own in enumerate(given) if is_missing(own)]):
         raise JaxresError(f"The images {some(list(map(str, blank)))} have no label. Leave them out.")
     if labels.dtype.kind in "fb":
-        if not (np.isfinite(labels).all() and (labels % 1 == 0).all()):
-            raise JaxresError("Some labels are fractions or NaN. Give each image a class number or a name.")
-        labels = labels.astype(np.int64)
-    if known and labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < len(known):
+        if not np.isfinite(labels).all():
+            raise JaxresError("Some labels are NaN. Give each image a class number or a name.")
+        labels = labels if (labels % 1).any() else labels.astype(np.int64)
+    if known and len(labels) and labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < len(known):
         return labels.astype(np.int32), known
     distinct, inverse = np.unique(labels.astype(str), return_inverse=True)
     classes = class_names.in_order(distinct.tolist())

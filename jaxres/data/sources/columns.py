@@ -1,6 +1,7 @@
 """Labels as a table or a Python program gives them, before a task has read them."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -27,13 +28,27 @@ class Column:
     classes: Sequence[str] = ()
     spaced: bool | None = None
 
+    def take(self, chosen: np.ndarray) -> "Column":
+        """The labels for which a boolean mask is true."""
+        cells = (
+            self.cells[chosen]
+            if isinstance(self.cells, np.ndarray)
+            else list(itertools.compress(self.cells, chosen))
+        )
+        lines = None if self.lines is None else list(itertools.compress(self.lines, chosen))
+        return dataclasses.replace(self, cells=cells, lines=lines)
+
 
 class Parser(Protocol):
-    """Reads labels for a task. `jaxres.tasks.choosing` has the one implementation."""
+    """Reads labels for a task. `jaxres.tasks.parsing` has the one implementation."""
 
     @property
     def usual_columns(self) -> Sequence[str]:
-        """The label columns to take if a table has them all, and none were named."""
+        """The label columns to take of those that a table has, if none were named."""
+
+    @property
+    def are_flags(self) -> bool:
+        """Whether several label columns are the classes of one multi-label task."""
 
     def parse(self, images: Dataset, columns: list[Column]) -> Dataset:
         """The images with these labels."""

@@ -26,7 +26,7 @@ _LISTING_THREADS = 32
 
 def read(path: files.Path, options: DataOptions, parser: Parser) -> dict[str, Dataset]:
     """The listed images by split, or under "" if the list has no such column."""
-    table = _without_unlabelled_tests(path, tables.read(path, options))
+    table = _without_unlabelled_tests(path, tables.read(path, options, parser))
     root = _root(path, table.paths, options.root)
     names = _existing(root, table.paths)
     if missing := [index for index, name in enumerate(names) if not name]:
@@ -37,13 +37,15 @@ def read(path: files.Path, options: DataOptions, parser: Parser) -> dict[str, Da
     def fetch(name: str) -> bytes:
         return images.read_bytes(_joined(root, name))
 
-    if all(isinstance(cell, str) and images.is_named(cell) for cell in table.labels):
+    if any(map(_are_files, table.labels.values())):
+        if len(table.labels) > 1:
+            raise JaxresError(
+                f"Masks cannot be one of several heads. Name one column of {path} with --label-column."
+            )
         return _pairs(path, table, root, fetch, options.skip_missing)
     # Where an image has a line for each of its classes, a space is part of a class's name.
-    spaced = (
-        False if options.multi_label and len(set(table.paths)) < len(table.paths) else table.plural or None
-    )
-    columns = [Column("", table.labels, table.lines, spaced=spaced)]
+    spaced = False if parser.are_flags and len(set(table.paths)) < len(table.paths) else table.plural or None
+    columns = [Column(name, own, table.lines, spaced=spaced) for name, own in table.labels.items()]
     listed = parser.parse(Dataset(str(path), table.paths, fetch), columns)
     if not table.splits:
         return {"": _merged(listed)}
@@ -54,11 +56,15 @@ def read(path: files.Path, options: DataOptions, parser: Parser) -> dict[str, Da
     }
 
 
+def _are_files(column: list[cells.Cell]) -> bool:
+    return all(isinstance(cell, str) and images.is_named(cell) for cell in column) and bool(column)
+
+
 def _pairs(
     path: files.Path, table: tables.Table, root: files.Path, fetch: Callable[[str], bytes], skip: bool
 ) -> dict[str, Dataset]:
     """A list whose labels are the files of masks."""
-    masks = _existing(root, listed := list(map(str, table.labels)))
+    masks = _existing(root, listed := list(map(str, *table.labels.values())))
     if missing := [index for index, name in enumerate(masks) if not name]:
         _report_missing(path, dataclasses.replace(table, paths=listed), root, missing, skip and any(masks))
     parts: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -90,8 +96,9 @@ def _merged(listed: Dataset) -> Dataset:
 
 def _without_unlabelled_tests(path: files.Path, table: tables.Table) -> tables.Table:
     """A competition's table lists its test images without their labels."""
-    tests = [label for label, split in zip(table.labels, table.splits, strict=False) if split == "test"]
-    if not 0 < len(tests) < len(table.labels) or not all(map(cells.is_blank, tests)):
+    tests = [row for row, split in enumerate(table.splits) if split == "test"]
+    labelled = any(not cells.is_blank(own[row]) for own in table.labels.values() for row in tests)
+    if not 0 < len(tests) < len(table.paths) or labelled:
         return table
     console.say(f"Ignoring the {len(tests):,} test images of {path}, which have no labels.")
     return table.take([split != "test" for split in table.splits])

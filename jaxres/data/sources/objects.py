@@ -1,7 +1,7 @@
 """Data that a Python program holds: a pair of arrays, or any indexable set of (image, label)."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxres.data import images, loader
 from jaxres.data.dataset import Dataset
 from jaxres.data.sources.columns import Column
 from jaxres.errors import JaxresError, some
+from jaxres.settings import DataOptions
 
 _IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "x", "path"), ("label", "labels", "target", "y")
 KINDS = (
@@ -36,13 +37,26 @@ def pair(item: Any) -> tuple[Any, Any]:
     )
 
 
-def without_pandas(data: Any) -> Any:
+def without_pandas(data: Any, options: DataOptions, usual: Sequence[str]) -> Any:
     """A DataFrame, or a pair with a Series in it, as plain columns. pandas would look rows up by its index."""
-    if hasattr(data, "iloc") and hasattr(data, "columns"):
-        data = {name: data[name] for name in data.columns}
+    data = _plain(data)
     if not _is_columns(data):
         return data
-    return tuple(column.tolist() if hasattr(column, "iloc") else column for column in pair(data))
+    if isinstance(data, Mapping):
+        named = options.label_column or [name for name in usual if name in data]
+        if lacking := [name for name in (*named, *filter(None, [options.path_column])) if name not in data]:
+            raise JaxresError(
+                f"The data has no column {some(lacking)}. It has {some(list(map(str, data)), 10)}."
+            )
+        data = {**data, "label": {name: data[name] for name in named}} if named else data
+        data = {**data, "image": data[options.path_column]} if options.path_column else data
+    return tuple(map(_plain, pair(data)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict) or (hasattr(value, "iloc") and hasattr(value, "columns")):
+        return {name: _plain(column) for name, column in value.items()}
+    return value.tolist() if hasattr(value, "iloc") else value
 
 
 def is_indexable(data: Any) -> bool:
@@ -56,18 +70,25 @@ def read(data: Any) -> tuple[Dataset, list[Column]]:
     """The images and the labels of a pair of arrays, or of an indexable set."""
     if _is_columns(data):
         pictures, given = pair(data)
-        if len(pictures) != len(given):
-            raise JaxresError(
-                f"The data has {len(pictures)} images and {len(given)} labels. Give one for each."
-            )
-        picture: Callable[[int], Any] = pictures.__getitem__
+        count, picture = len(pictures), pictures.__getitem__
     else:
-        given, picture = _labels_of(data), lambda index: pair(data[index])[0]
-    if not len(given):
+        count, given, picture = len(data), _labels_of(data), lambda index: pair(data[index])[0]
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        given = {
+            name: [own.get(name) for own in given] for name in dict.fromkeys(k for own in given for k in own)
+        }
+    named, classes = (given, []) if isinstance(given, Mapping) else ({"": given}, _class_names(data))
+    for labels in named.values():
+        if len(labels) != count:
+            raise JaxresError(f"The data has {count} images and {len(labels)} labels. Give one for each.")
+    if not count or not named:
         raise JaxresError(f"The data is empty. {KINDS}")
-    names = [f"image {index}" for index in range(len(given))]
+    names = [f"image {index}" for index in range(count)]
     unlabelled = Dataset("the data", names, lambda name: _stored(picture(int(name[6:]))))
-    return unlabelled, [Column("", given, classes=_class_names(data))]
+    arrays = {
+        name: np.asarray(labels) if hasattr(labels, "shape") else labels for name, labels in named.items()
+    }
+    return unlabelled, [Column(str(name), labels, classes=classes) for name, labels in arrays.items()]
 
 
 def channels_last(array: np.ndarray) -> np.ndarray:

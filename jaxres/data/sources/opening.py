@@ -31,7 +31,7 @@ def open_data(data: Any, options: DataOptions, parser: Parser) -> Splits | Strea
         if parts and (beside := folders.beside(path, parts)):
             console.say(f"Ignoring the folders beside {next(iter(parts.values()))}: {some(beside)}.")
         return {split: functools.partial(folders.read, part) for split, part in (parts or {"": path}).items()}
-    data = objects.without_pandas(data)
+    data = objects.without_pandas(data, options, parser.usual_columns)
     if objects.is_indexable(data):
         return {"": _given(parser.parse(*objects.read(data)))}
     if isinstance(data, Iterable):

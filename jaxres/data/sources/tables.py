@@ -12,6 +12,8 @@ from typing import Any
 from jaxres import files
 from jaxres.data import images
 from jaxres.data.sources import folders
+from jaxres.data.sources.cells import Cell, words
+from jaxres.data.sources.columns import Parser
 from jaxres.errors import JaxresError, brief, some, suggestion
 from jaxres.settings import DataOptions
 
@@ -41,22 +43,25 @@ class Table:
 
     Attributes:
         lines: each entry's line number.
-        labels: each entry's cell; where each class has a column, the names of those that are set.
+        labels: the cells of each label column, by its name. Where each class has a column, there is one, of the
+            names of those that are set.
         splits: each entry's "train", "val" or "test", if a column says so.
         plural: the header calls the labels "tags" or the like.
     """
 
     lines: Sequence[int] = ()
     paths: list[str] = dataclasses.field(default_factory=list)
-    labels: list[str | tuple[str, ...]] = dataclasses.field(default_factory=list)
+    labels: dict[str, list[Cell]] = dataclasses.field(default_factory=dict)
     splits: list[str] = dataclasses.field(default_factory=list)
     plural: bool = False
 
     def take(self, chosen: list[bool]) -> "Table":
         """The entries for which `chosen` is true."""
-        names = ("lines", "paths", "labels", "splits")
-        kept: dict[str, Any] = {name: list(itertools.compress(getattr(self, name), chosen)) for name in names}
-        return dataclasses.replace(self, **kept)
+        lines, paths, splits = (
+            list(itertools.compress(own, chosen)) for own in (self.lines, self.paths, self.splits)
+        )
+        labels = {name: list(itertools.compress(own, chosen)) for name, own in self.labels.items()}
+        return Table(lines, paths, labels, splits, self.plural)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +71,13 @@ class _Columns:
     first_line: int
     width: int
     path: int
-    label: int | None
+    labels: dict[int, str]
     flags: dict[int, str]
     split: int | None
     plural: bool
 
 
-def read(path: files.Path, options: DataOptions) -> Table:
+def read(path: files.Path, options: DataOptions, parser: Parser) -> Table:
     """Reads the entries. Titles, a header, comments and empty rows are passed over."""
     text = _text(path)
     head = "".join(
@@ -81,7 +86,7 @@ def read(path: files.Path, options: DataOptions) -> Table:
     try:
         separator = _separator(head)
         columns = _columns(
-            path, list(itertools.islice(_rows(text[:1_000_000], separator), _SAMPLED)), options
+            path, list(itertools.islice(_rows(text[:1_000_000], separator), _SAMPLED)), options, parser
         )
         return _regular(text, separator, columns) or _entries(path, _rows(text, separator), columns)
     except csv.Error as error:
@@ -129,10 +134,10 @@ def _path_and_label(line: str) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    return " ".join(words(name))
 
 
-def _columns(path: files.Path, rows: list[Row], options: DataOptions) -> _Columns:
+def _columns(path: files.Path, rows: list[Row], options: DataOptions, parser: Parser) -> _Columns:
     filled = [row for row in rows if sum(map(bool, row[1])) > 1 or any(map(images.is_named, row[1]))]
     named = collections.Counter(
         i for _, cells in filled for i, cell in enumerate(cells) if images.is_named(cell)
@@ -160,9 +165,9 @@ def _columns(path: files.Path, rows: list[Row], options: DataOptions) -> _Column
     marks = (i for i in others if _plain(header[i]) == "is valid")  # As fastai's tables have it.
     split = next(itertools.chain(splits, marks), None) if len(others) > 1 else None
     candidates = [i for i in pair or range(width) if i not in (at, split)]
-    label, flags = _label_columns(path, header, values, candidates, options)
-    plural = label is not None and _plain(header[label]) in ("tags", "labels", "classes")
-    return _Columns(filled[start][0], width, at, label, flags, split, plural)
+    labels, flags = _label_columns(path, header, values, candidates, options, parser)
+    plural = [_plain(name) for name in labels.values()] in (["tags"], ["labels"], ["classes"])
+    return _Columns(filled[start][0], width, at, labels, flags, split, plural)
 
 
 def _image_and_mask(header: list[str], body: list[list[str]], named: dict[int, int]) -> list[int]:
@@ -176,8 +181,8 @@ def _image_and_mask(header: list[str], body: list[list[str]], named: dict[int, i
         return []
 
     def like_a_mask(i: int) -> tuple[bool, bool]:
-        words = set(_plain(header[i] if i < len(header) else "").split())
-        return bool(words & {"mask", "label", "annotation"}), body[0][i].casefold().endswith(".png")
+        named = set(words(header[i] if i < len(header) else ""))
+        return bool(named & {"mask", "label", "annotation"}), body[0][i].casefold().endswith(".png")
 
     image, mask = sorted(columns, key=like_a_mask)
     return [] if body[0][mask].casefold().endswith((".jpg", ".jpeg")) else [image, mask]
@@ -188,10 +193,10 @@ def _first_row(rows: list[list[str]], path_column: str | None) -> int:
     start = next((n for n, cells in enumerate(rows) if any(map(images.is_named, cells))), None)
     if start is None:  # The paths have no suffix, so only a header can show where they start.
         for n, cells in enumerate(rows):
-            words = [set(_plain(cell).split()) for cell in cells]
+            named = [set(words(cell)) for cell in cells]
             if path_column and _plain(path_column) in map(_plain, cells):
                 return n + 1
-            if any(own and own <= _PATH_WORDS for own in words) or (not n and any(map(_names_paths, cells))):
+            if any(own and own <= _PATH_WORDS for own in named) or (not n and any(map(_names_paths, cells))):
                 return n + 1
         return 0
     # A row that shares a label with the rest is data, whatever its file is called. pandas numbers its columns.
@@ -204,8 +209,8 @@ def _first_row(rows: list[list[str]], path_column: str | None) -> int:
 
 
 def _names_paths(name: str) -> bool:
-    words = set(_plain(name).split())
-    return bool(words & _PATH_WORDS) and not words & {"class", "label", "category"}
+    named = set(words(name))
+    return bool(named & _PATH_WORDS) and not named & {"class", "label", "category"}
 
 
 def _named(path: files.Path, header: list[str], name: str, flag: str) -> int:
@@ -221,10 +226,23 @@ def _named(path: files.Path, header: list[str], name: str, flag: str) -> int:
 
 
 def _label_columns(
-    path: files.Path, header: list[str], values: list[set[str]], others: list[int], options: DataOptions
-) -> tuple[int | None, dict[int, str]]:
-    if options.label_column:
-        return _named(path, header, options.label_column, "--label-column"), {}
+    path: files.Path,
+    header: list[str],
+    values: list[set[str]],
+    others: list[int],
+    options: DataOptions,
+    parser: Parser,
+) -> tuple[dict[int, str], dict[int, str]]:
+    """The names of the label columns by their places; or else the same of the columns of single classes."""
+    usual = [name for name in parser.usual_columns if _plain(name) in map(_plain, header)]
+    if wanted := options.label_column or usual:
+        places = [_named(path, header, name, "--label-column") for name in wanted]
+        named = {i: header[i] or (str(i + 1) if len(places) > 1 else "") for i in places}
+        if len(set(named.values())) < len(places):
+            raise JaxresError(
+                f"--label-column names two columns of {path} that have one name. Name each once."
+            )
+        return ({}, named) if parser.are_flags and len(named) > 1 else (named, {})
     # pandas writes its index as a column without a name, and calls it "Unnamed: 0" the next time.
     indexes = [
         i for i in others if header[i].startswith("Unnamed: ") or (not i and not header[i] and any(header))
@@ -234,38 +252,43 @@ def _label_columns(
     # Among three or more columns of flags, "target" is a class like the others.
     for names in _LABEL_NAMES[: 1 if all_flags and len(others) > 2 else None]:
         if len(found := [i for i in others if _plain(header[i]) in names]) == 1:
-            return found[0], {}
+            point = {i: header[i] for i in others if _plain(header[i]) in ("x", "y")}
+            return (point if found[0] in point else {found[0]: header[found[0]]}), {}
     if len(others) == 1:
-        return others[0], {}
+        return {others[0]: header[others[0]]}, {}
     if not others:
         raise JaxresError(f"{path} has paths but no labels. {_EXAMPLE}")
     if all_flags:
-        return None, {i: header[i] for i in others}
+        return {}, {i: header[i] for i in others}
     raise JaxresError(
         f"{path} has several columns that could be the labels: {some([header[i] or str(i + 1) for i in others], 10)}. "
-        "Name one with --label-column."
+        "Name one or several with --label-column."
     )
 
 
 def _regular(text: str, separator: str, columns: _Columns) -> Table | None:
     """The entries, ten times faster, if every line is whole and no cell has a space, a quote or a comment."""
-    if columns.label is None or columns.split is not None:
+    if columns.flags or columns.split is not None:
         return None
     body, cut = text.split("\n", columns.first_line - 1)[-1].rstrip() + "\n", re.escape(separator)
     cell = rf"""[^\s"'#{cut}]++"""
     if not re.fullmatch(rf"(?:{cell}(?:{cut}{cell}){{{columns.width - 1}}}\n)*+", body):
         return None
     cells = body.replace(separator, "\n").split()
-    paths, labels = cells[columns.path :: columns.width], cells[columns.label :: columns.width]
+    paths = cells[columns.path :: columns.width]
+    labels: Any = {name: cells[place :: columns.width] for place, name in columns.labels.items()}
     return Table(
-        range(columns.first_line, columns.first_line + len(paths)), paths, [*labels], plural=columns.plural
+        range(columns.first_line, columns.first_line + len(paths)), paths, labels, plural=columns.plural
     )
 
 
 def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
     lines: list[int] = []
-    table, odd = Table(lines, plural=columns.plural), []
-    shared: dict[str | tuple[str, ...], str | tuple[str, ...]] = {}  # One object for each distinct label.
+    table, odd = (
+        Table(lines, labels={name: [] for name in columns.labels.values() or [""]}, plural=columns.plural),
+        [],
+    )
+    shared: dict[Cell, Cell] = {}  # One object for each distinct label.
     last = max(columns.width, columns.path + 1)
     for line, cells in rows:
         if line < columns.first_line:
@@ -274,23 +297,23 @@ def _entries(path: files.Path, rows: Iterable[Row], columns: _Columns) -> Table:
             if any(cells[last:]):
                 odd.append(str(line))
             cells = [*cells, *[""] * last][:last]
-        label: str | tuple[str, ...]
-        if columns.label is not None:
-            label = cells[columns.label]
-            if "\n" in label:
+        for place, name in columns.labels.items():
+            if "\n" in cells[place]:
                 first = table.lines[-1] + 1 if table.lines else columns.first_line
                 raise JaxresError(
                     f"The label on line {first} of {path} runs on over further lines. Close its quotes."
                 )
-        else:
-            label = tuple(name for i, name in columns.flags.items() if _FLAGS.get(cells[i].casefold()))
-            odd += [str(line)] * any(cells[i].casefold() not in _FLAGS for i in columns.flags)
+            table.labels[name].append(shared.setdefault(cells[place], cells[place]))
+        if columns.flags:
+            flags = tuple(name for i, name in columns.flags.items() if _FLAGS.get(cells[i].casefold()))
+            table.labels[""].append(shared.setdefault(flags, flags))
+            if any(cells[i].casefold() not in _FLAGS for i in columns.flags):
+                odd.append(str(line))
         if columns.split is not None:
             table.splits.append(_SPLIT_MARKS.get(cells[columns.split].casefold(), ""))
             odd += [str(line)] * (not table.splits[-1])
         lines.append(line)
         table.paths.append(cells[columns.path])
-        table.labels.append(shared.setdefault(label, label))
     if odd:
         raise JaxresError(
             f"Lines {some(odd, 10)} of {path} do not fit the columns of the others. Correct them, and put "

@@ -118,10 +118,11 @@ def _described(builder: Any, options: DataOptions) -> _Set:
             )
         return str(chosen[0])
 
+    label, *more = options.label_column or (None,)
+    if more:
+        raise JaxresError("A TFDS set is read with one label feature. Give --label-column one name.")
     image = feature(tfds.features.Image, options.path_column, "--path-column")
-    return _Set(
-        builder, kind, image, feature(tfds.features.ClassLabel, options.label_column, "--label-column")
-    )
+    return _Set(builder, kind, image, feature(tfds.features.ClassLabel, label, "--label-column"))
 
 
 def _read(found: _Set, name: str, split: str) -> Dataset:

@@ -11,6 +11,7 @@ from jaxres.formats.common import assemble
 from jaxres.formats.common.assemble import Tensors
 from jaxres.formats.common.reading import TensorFile
 from jaxres.graph.graph import Graph
+from jaxres.model import Head
 from jaxres.preprocessing import Preprocessing
 
 Translation = tuple[dict[str, tuple[str, Entry]], dict[str, Any]]
@@ -42,6 +43,7 @@ class Conventions:
     assumed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     depths: tuple[int, ...] | None = None
     multi_label: bool = False
+    heads: tuple[Head, ...] = ()
 
     def assuming(self, **notes: str) -> "Conventions":
         """The conventions with further assumptions, each under the hint that overrides it."""

@@ -11,9 +11,9 @@ from jaxres.errors import JaxresError
 from jaxres.formats import metadata
 from jaxres.formats.onnx import export_rules
 from jaxres.formats.onnx.reader import digest
-from jaxres.graph.graph import IMAGE
+from jaxres.graph.graph import IMAGE, Graph
 from jaxres.layers.base import Shape
-from jaxres.model import Model
+from jaxres.model import Head, Model
 from jaxres.surgery import trees
 from jaxres.version import __version__
 
@@ -25,6 +25,7 @@ _FROM_FLAX = {4: (3, 2, 0, 1), 2: (1, 0)}
 def write(model: Model, path: files.Path) -> None:
     """Writes the main output in inference mode, for normalised NCHW batches of any length at the model's size.
 
+    A regression's values are in the labels' units, and each of several heads is an output of its own.
     Each variable is an initializer under its key. The metadata holds `classes`, `preprocessing` and the
     graph, each as JSON.
     """
@@ -41,7 +42,6 @@ def write(model: Model, path: files.Path) -> None:
     )
     proto.graph.name = "network"
     proto.graph.input.append(_declared(IMAGE, shapes[IMAGE]))
-    proto.graph.output.append(_declared(output, shapes[graph.outputs[output]]))
 
     results, size = {IMAGE: IMAGE}, 0
     for node in graph.nodes:
@@ -59,12 +59,27 @@ def write(model: Model, path: files.Path) -> None:
             proto.graph.initializer.append(onnx.numpy_helper.from_array(array, key))
         site = export_rules.Site(proto.graph, node.name, [results[name] for name in node.inputs], given, keys)
         results[node.name] = export_rules.RULES[type(node.layer)](node.layer, site)
-    proto.graph.node.append(helper.make_node("Identity", [results[graph.outputs[output]]], [output], output))
+    for name, node_name, head in _outputs(model, graph):
+        site, result = export_rules.Site(proto.graph, node_name, [], [], {}), results[node_name]
+        if head and head.std:
+            result = site.op("Add", site.op("Mul", result, head.scaling[1]), head.scaling[0])
+        proto.graph.node.append(helper.make_node("Identity", [result], [name], name))
+        proto.graph.output.append(_declared(name, shapes[node_name]))
 
     helper.set_model_props(proto, metadata.describe(model) | {"jaxres_graph": json.dumps(graph.to_json())})
     proto.metadata_props.add(key="jaxres_digest", value=digest(proto))
     with files.writing(path):
         path.write_bytes(proto.SerializeToString())
+
+
+def _outputs(model: Model, graph: Graph) -> list[tuple[str, str, Head | None]]:
+    """Each output's name, its node, and any head that it is of. Several heads go by their columns' names."""
+    ((name, node),) = graph.outputs.items()
+    if len(model.heads) < 2:
+        head = model.heads[0] if model.heads else None
+        return [("value" if head and head.std else name, node, head)]
+    nodes = zip(model.heads, graph.by_name[node].inputs, strict=True)
+    return [(f"{IMAGE}_head" if head.name == IMAGE else head.name, own, head) for head, own in nodes]
 
 
 def _declared(name: str, shape: Shape) -> onnx.ValueInfoProto:

@@ -36,6 +36,9 @@ def translate(file: TensorFile, hints: Hints) -> Network:
     require(not unknown, f"it has the unknown operator {listed}")
 
     stated, given = image_input.stated(file), image_input.only(program, operators)
+    require(
+        not stated or len(stated.heads) < 2, "it has several heads, and was changed since jaxres wrote it"
+    )
     size = hints.size or (stated.preprocessing.size if stated else None)
     image, guessed = image_input.image(given, program, operators, size)
     height, width, bands = (image.shape[image.axes.index(axis)] for axis in "hwc")
@@ -54,6 +57,8 @@ def translate(file: TensorFile, hints: Hints) -> Network:
         conventions,
         preprocessing=conventions.preprocessing.replace(size=net.size),
         assumed={**assumed, **conventions.assumed},
+        # Here the operators that scale a regression's outputs have become layers.
+        heads=tuple(dataclasses.replace(head, mean=(), std=()) for head in conventions.heads),
     )
     used = {name for operator in operators for name in operator.inputs}
     return Network("onnx", graph, tensors, conventions, [name for name in file.entries if name not in used])

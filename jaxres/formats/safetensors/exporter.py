@@ -21,6 +21,10 @@ def write(model: Model, path: files.Path) -> None:
     tensors = {key: trees.to_numpy(leaf) for key, leaf in trees.flatten(model.variables).items()}
     stated: dict[str, object] = {}
     try:
+        if len(model.heads) > 1 or any(head.std for head in model.heads):
+            raise state_dict.NotTimmError(
+                "it has several heads, or outputs that the metadata's `heads` scale"
+            )
         converted = state_dict.convert(graph, tensors)
     except state_dict.NotTimmError as reason:
         kind = "flax"

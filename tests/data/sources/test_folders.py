@@ -11,10 +11,12 @@ from jaxres.api import datasets
 from jaxres.data import holdout
 from jaxres.data.sources import folders
 from jaxres.recipes.options import RunOptions
+from jaxres.tasks.parsing import LabelParser
 
 
 def sets(folder, seed=0, **options):
-    return datasets.for_training(folder, RunOptions(seed=seed, **options))
+    options = RunOptions(seed=seed, **options)
+    return datasets.for_training(folder, options, LabelParser(options))
 
 
 def labelled(found):

@@ -1,0 +1,193 @@
+"""Deciding which task each column of labels is for, and reading it as that."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxres.data.classified import Classified
+from jaxres.data.dataset import Dataset
+from jaxres.data.sources import cells, numbers, streams
+from jaxres.data.sources.columns import Column
+from jaxres.errors import JaxresError, some
+from jaxres.model import Model, names_of
+from jaxres.settings import DataOptions
+from jaxres.surgery import classes as names
+from jaxres.tasks import heads
+from jaxres.tasks.choosing import OWN, gives, own_task
+from jaxres.tasks.regression import Measured
+from jaxres.tasks.task import Data, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelParser:
+    """Reads labels as the options say, or as the training data or the model has them, or else as they look.
+
+    Attributes:
+        train: the training data, if these are its validation data's labels.
+        model: the trained model that they are for.
+        classes: labels that are known to name classes.
+    """
+
+    options: DataOptions
+    train: Data | None = None
+    model: Model | None = None
+    classes: Collection[str] = ()
+
+    @property
+    def usual_columns(self) -> Sequence[str]:
+        """The label columns to take of those that a table has, if none were named."""
+        if isinstance(self.options.task, Mapping):
+            return list(self.options.task)
+        described = self.model.heads if self.model else ()
+        return (
+            [own.name for own in described]
+            if len(described) > 1
+            else [n for own in described for n in own.names]
+        )
+
+    @property
+    def are_flags(self) -> bool:
+        """Whether several label columns are the classes of one multi-label task."""
+        return self.options.task == "multi_label" or (
+            self.options.task is None and bool(self.options.multi_label)
+        )
+
+    def parse(self, images: Dataset, columns: list[Column]) -> Dataset:
+        """The images with these labels."""
+        if isinstance(asked := self.options.task, Mapping) and not self.train:
+            found = names.find(list(asked), [column.name for column in columns])
+            if unknown := [name for name in asked if name not in found]:
+                raise JaxresError(
+                    f"--task names {some(unknown)}, but the label columns of {images.origin} are "
+                    f"{some([column.name or 'without a name' for column in columns])}. Check it against --label-column."
+                )
+        kinds = [self._kind(images.origin, column, len(columns) > 1) for column in columns]
+        has_heads = isinstance(self.train, heads.Columns) or (self.model and len(self.model.heads) > 1)
+        if not has_heads and set(kinds) == {"regression"}:
+            return Measured.of(images, columns)
+        if not has_heads and len(columns) == 1:
+            return self._classified(images, columns[0], kinds[0], self.train)
+
+        parts: dict[str, Dataset] = {}
+        known = {}
+        for column, kind in zip(columns, kinds, strict=True):
+            known[column.name] = mask = _has_label(images.origin, column, kind)
+            labelled = dataclasses.replace(images.take(mask), origin=f"{images.origin} ({column.name})")
+            if kind == "regression":
+                parts[column.name] = Measured.of(labelled, [column.take(mask)])
+            else:
+                parts[column.name] = self._classified(
+                    labelled, column.take(mask), kind, self._trained(column.name)
+                )
+        return heads.Columns.of(images, parts, known)
+
+    def kind_of_batch(self, labels: np.ndarray) -> str:
+        """The task that a batch's labels are for."""
+        if kind := self._given_kind(""):
+            return "classification" if kind == "multi_label" and labels.ndim == 1 else kind
+        if (labels % 1).any() or (labels.ndim > 1 and not np.isin(labels, (0, 1)).all()):
+            return "regression"
+        return "multi_label" if labels.ndim > 1 and not streams.is_one_hot(labels) else "classification"
+
+    def conformed(self, data: Dataset) -> Dataset:
+        """A set whose source names its classes itself, such as a folder, as the kind that was asked for."""
+        kind = self._given_kind("")
+        if isinstance(data, Classified) and data.kind == "classification":
+            if kind == "multi_label":
+                return data.with_label_rows()
+            if kind == "regression":  # Such as a folder for each age.
+                texts = [data.classes[label] for label in data.labels]
+                return Measured.of(data, [Column("", texts, range(1, len(data) + 1))])
+        if isinstance(self.options.task, str) and data.kind not in (self.options.task, "heads"):
+            raise JaxresError(
+                f"{data.origin} has {gives(data)}, so --task cannot be {self.options.task}. Leave it out."
+            )
+        return data
+
+    def numbered_like_train(self, val: Dataset) -> Dataset:
+        """The validation set. For a user's task it may have other classes, as is usual in metric learning."""
+        if isinstance(self.options.task, Task) and isinstance(val, Classified) and self.train:
+            found = names.find(val.classes, self.train.classes)
+            return val.by_name(
+                [*self.train.classes, *(name for name in val.classes if name not in found)], ""
+            )
+        return val.numbered_like(self.train)
+
+    def _trained(self, column: str) -> Data | None:
+        """The training data's labels of a column."""
+        if isinstance(self.train, heads.Columns):
+            return _by_name(self.train.parts, column)
+        return self.train
+
+    def _given_kind(self, column: str) -> str | None:
+        task, described = self.options.task, self.model.heads if self.model else ()
+        if trained := self._trained(column):
+            return trained.kind
+        if isinstance(task, Mapping):
+            task = _by_name(task, column)
+        elif own := own_task(task):
+            task = own.kind
+        if task:
+            return str(task)
+        if self.options.multi_label is not None:
+            return "multi_label" if self.options.multi_label else "classification"
+        head = described[0] if len(described) == 1 else _by_name({own.name: own for own in described}, column)
+        return head.kind if head and head.kind != OWN else None
+
+    def _kind(self, origin: str, column: Column, several: bool) -> str | None:
+        """A column's task; None for classes, whose cells show whether an image has several."""
+        if kind := self._given_kind(column.name):
+            return kind
+        evidence, classifier = numbers.evidence(column), self.model and not self.model.heads
+        known = {*self.classes, *(names_of(self.model) if self.model and self.model.classes else ())}
+        if evidence == "classes" or (evidence == "either" and classifier) or _all_among(column, known):
+            return None
+        if evidence == "quantities":
+            return "regression"
+        examples = some([str(cell) for cell in column.cells[:20] if not numbers.is_missing(cell)][:3])
+        prefix = f"{column.name}=" if several else ""
+        fix = f"Pass --task {prefix}regression or --task {prefix}classification"
+        raise JaxresError(
+            f"The labels of {origin}{f' in {column.name}' if column.name else ''}, such as {examples}, could be "
+            f"quantities or classes. {'Set `kind` in your task' if own_task(self.options.task) else fix}."
+        )
+
+    def _classified(self, images: Dataset, column: Column, kind: str | None, train: Data | None) -> Dataset:
+        if kind == "segmentation":
+            raise JaxresError(f"The labels of {images.origin} are not the files of masks. Leave out --task.")
+        found = cells.classified(
+            images, column, None if kind is None else kind == "multi_label", train.classes if train else ()
+        )
+        return found.with_label_rows() if kind == "multi_label" else found
+
+
+def _by_name(values: Mapping[str, Any], name: str) -> Any:
+    """The value under a column's name, in whatever letter case."""
+    place = names.find([name], list(values)).get(name)
+    return None if place is None else list(values.values())[place]
+
+
+def _all_among(column: Column, classes: Collection[str]) -> bool:
+    return bool(classes) and all(cells.class_name(str(cell)) in classes for cell in column.cells)
+
+
+def _has_label(origin: str, column: Column, kind: str | None) -> np.ndarray:
+    """Whether each image has a label in one of several columns."""
+    if kind == "regression" and column.lines is None:
+        known: np.ndarray = ~np.isnan(numbers.read(origin, column)).all(1)
+        return known
+    known = np.array([not numbers.is_missing(cell) for cell in column.cells], bool)
+    if kind == "regression" or all(
+        cells.is_number_or_flag(str(cell)) for cell in set(map(str, column.take(known).cells))
+    ):
+        return known
+    if doubtful := {"NA", "?"}.intersection(map(str, column.cells)):
+        raise JaxresError(
+            f"{origin} has {min(doubtful)} in {column.name}, which may be a class or a missing label. Empty those "
+            "cells, or give the class another name."
+        )
+    return np.array(
+        [not cells.is_missing(cell) for cell in column.cells], bool
+    )  # `none` is a class, beside `mild`.

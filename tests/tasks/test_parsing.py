@@ -1,0 +1,153 @@
+"""Which task a column of labels is for, and the numbers that are read from it."""
+
+import numpy as np
+import pandas
+import pytest
+from helpers.support import for_scoring, write_classes
+
+import jaxres
+from jaxres.cli import flags
+
+AGES = list(range(18, 80, 4))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(header, cells, separator=",", **options):
+        for index in range(len(cells)):
+            (tmp_path / f"{index}.jpg").touch()
+        rows = [f"{index}.jpg{separator}{cell}" for index, cell in enumerate(cells)]
+        (tmp_path / "a.csv").write_text("\n".join([f"path{separator}{header}"] * bool(header) + rows))
+        return for_scoring(tmp_path / "a.csv", **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "separator", "expected"),
+    [
+        ("kg", ["71.5", "80", "-1e-2", "+.5"], ",", [[71.5], [80], [-0.01], [0.5]]),
+        ("", ["0.25", "3"], " ", [[0.25], [3]]),
+        ("score", ["3,5", "4", "1,25"], ";", [[3.5], [4], [1.25]]),
+        ("Wert", ["3,05", "4,5", "-1,5"], "\t", [[3.05], [4.5], [-1.5]]),
+        ("", ["0.1 0.7", "1 0.25"], " ", [[0.1, 0.7], [1, 0.25]]),
+        ("point", ['"(0.1, 0.7)"', '"[1, 0.25]"'], ",", [[0.1, 0.7], [1, 0.25]]),
+        ("x,y", ["0.1,0.7", "1,0.25"], ",", [[0.1, 0.7], [1, 0.25]]),
+    ],
+)
+def test_fractions_are_read_as_numbers(read, header, cells, separator, expected):
+    found = read(header, cells, separator)
+    assert (found.kind, found.labels.tolist()) == ("regression", expected)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("", range(120)),
+        ("label", range(1, 201)),
+        ("", [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]),
+        ("class_id", AGES),
+        ("age_group", [1, 2, 3]),
+        ("label", ["1.0", "2.0", "10.0"]),
+        ("scanner", ["1.5T", "3.0T"]),
+    ],
+)
+def test_whole_numbers_stay_classes(read, header, cells):
+    found = read(header, list(cells))
+    assert (found.kind, len(found.classes)) == ("classification", len(cells))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"), [("age", range(100)), ("Age (years)", [30, 35, 40]), ("label", AGES), ("", AGES)]
+)
+def test_whole_numbers_that_could_be_either_need_the_flag(read, header, cells):
+    with pytest.raises(jaxres.JaxresError, match="--task regression or --task classification"):
+        read(header, list(cells))
+    assert read(header, list(cells), task="Regression").labels[:, 0].tolist() == list(cells)
+    assert read(header, list(cells), task="classification").classes == list(map(str, cells))
+
+
+def test_a_comma_between_whole_numbers_may_part_classes(read):
+    assert read("label", ["1,2", "2", "1,3", "3"], ";").kind == "multi_label"
+    with pytest.raises(jaxres.JaxresError, match="could be quantities or classes"):
+        read("label", ["2,1", "2", "1,3", "3"], ";")
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1.5", "2.5", "3.5 kg", "4.5"], "line 4: 3.5 kg"),
+        ([f"{n}.5 kg" for n in range(12)], "leave out any units"),
+        (["1.5", "", "2.5", "NA"], "no number for line 3, line 5"),
+        (["1.5", "2,5", "3.5"], "line 3: 2,5"),
+        (["1,234.5", "2,000.25"], "separator of thousands"),
+        (["1,234", "980", "2,500"], "separator of thousands"),
+    ],
+)
+def test_what_is_no_number_is_named(read, cells, message):
+    with pytest.raises(jaxres.JaxresError, match=message):
+        read("price", cells, ";")
+
+
+def test_each_of_several_columns_has_its_kind_and_its_gaps(read):
+    cells = ["1.5,1,a;b,20", ",0,b,30", "2.5,NA,,40"]
+    columns = ["KG", "smiling", "tags", "age"]
+    with pytest.raises(jaxres.JaxresError, match="--task age=regression"):
+        read("kg,smiling,tags,age", cells, label_column=columns)
+    found = read("kg,smiling,tags,age", cells, label_column=columns, task=["Age=regression"])
+    expected = [
+        {"kg": [1.5], "smiling": 1, "tags": [1, 1], "age": [20]},
+        {"kg": [np.nan], "smiling": 0, "tags": [0, 1], "age": [30]},
+        {"kg": [2.5], "smiling": -1, "tags": [-1, -1], "age": [40]},
+    ]
+    np.testing.assert_equal([found.target(index) for index in range(3)], expected)
+    np.testing.assert_equal(found.take(np.array([False, True, True])).target(1), expected[2])
+    with pytest.raises(jaxres.JaxresError, match="--task names height"):
+        read("kg,smiling,tags,age", cells, label_column=columns, task={"height": "regression"})
+    with pytest.raises(jaxres.JaxresError, match="NA in region, which may be a class or a missing label"):
+        read("kg,region", ["1.5,EU", "2.5,NA"], label_column=["kg", "region"])
+
+
+def test_chosen_columns_of_flags_can_be_one_multi_label_task(read):
+    found = read("sex,a,b", ["M,1,1", "F,0,1"], label_column=["a", "b"], task="multi-label")
+    assert (found.classes, found.target(1).tolist()) == (["a", "b"], [0, 1])
+
+
+def test_python_data_has_several_columns_as_a_dict_a_frame_or_dict_labels():
+    pixels, columns = np.zeros((3, 8, 8, 3), "u1"), {"kg": [1.5, None, 2.5], "pet": ["cat", "dog", None]}
+    expected = [{"kg": [1.5], "pet": 0}, {"kg": [np.nan], "pet": 1}, {"kg": [2.5], "pet": -1}]
+    for data, options in (
+        ((pixels, columns), {}),
+        ((pixels, pandas.DataFrame(columns)), {}),
+        (
+            pandas.DataFrame({"photo": list(pixels)} | columns),
+            {"label_column": ["kg", "pet"], "path_column": "photo"},
+        ),
+        ([(pixels[i], {name: own[i] for name, own in columns.items()}) for i in range(3)], {}),
+    ):
+        found = for_scoring(data, **options)
+        np.testing.assert_equal([found.target(index) for index in range(3)], expected)
+
+
+def test_folders_named_by_number_are_quantities_only_if_asked(tmp_path):
+    write_classes(tmp_path, {"1.5": 1, "20": 1})
+    assert for_scoring(tmp_path).classes == ["1.5", "20"]
+    assert for_scoring(tmp_path, task="regression").labels.tolist() == [[1.5], [20]]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("finetune a.csv --label-column x y --out o", {"data": "a.csv", "label_column": ["x", "y"]}),
+        ("finetune --label-column x a.csv --out o", {"data": "a.csv", "label_column": ["x"]}),
+        ("finetune --config c --label-column x y", {"data": None, "label_column": ["x", "y"]}),
+        (
+            "evaluate --label-column x run --quiet a.csv",
+            {"source": "run", "data": "a.csv", "label_column": ["x"]},
+        ),
+        ("evaluate --task regression run a.csv", {"source": "run", "data": "a.csv", "task": ["regression"]}),
+    ],
+)
+def test_the_flags_of_several_words_leave_data_its_own(words, expected):
+    name, *rest = words.split()
+    assert flags.parse(name, rest).items() >= expected.items()
