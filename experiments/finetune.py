@@ -2,7 +2,7 @@
 
     python experiments/finetune.py flowers/ --from timm/resnet18.a1_in1k --out runs/flowers-seeds
 
-docs/figures.md has the results. Finished seeds are not trained again.
+docs/performance.md has the results. Finished seeds are not trained again.
 """
 
 import argparse

@@ -20,15 +20,21 @@ from jaxres.cli.table import COMMANDS
 from jaxres.recipes import defaults
 from jaxres.runs.run import Run
 from jaxres.surgery.report import RestoreReport
+from jaxres.training import loop
 from jaxres.training.step import Step
 
 HERE = pathlib.Path(__file__).parent
 STORED = HERE / "stored/v1"
 MEMBERS = {
-    jaxres.Model: "__call__ preprocess features replace variables preprocessing classes multi_label segments "
+    jaxres.Model: "__call__ preprocess features replace variables preprocessing classes multi_label heads segments "
     "num_classes params macs module graph",
     Run: "model metrics history out",
     Step: "__call__ init model lower",
+    jaxres.Task: "kind metrics head loss gather score predict defaults",
+    jaxres.Metric: "name title higher_is_better format",
+    loop.Phase: "end size frozen",
+    loop.Hook: "start before_step after_step on_metrics wants_to_stop end close",
+    loop.Loop: "read_metrics end_early",
     RestoreReport: "__getitem__ counts rows notes",
 }
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 16, 16, 3), "u1"), list("abcd") * 4
@@ -66,6 +72,7 @@ def surface():
         for name in names.split():
             own = None if name in fields else getattr(kind, name)
             yield f"{kind.__name__}.{name}" + (signature(own) if inspect.isfunction(own) else "")
+    yield f"training.loop.train{signature(loop.train)}"
     for command in COMMANDS:
         flags = sorted(parser_of(command)._option_string_actions)
         yield f"jaxres {command} {' '.join(flags)}"
