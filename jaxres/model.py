@@ -151,11 +151,9 @@ class Model:
         """The network as a Flax module of plain operations."""
         if not isinstance(self.network, Graph):
             return self.network
-        return (
-            _InOwnUnits(self.network, self.heads, parent=None)
-            if self.heads
-            else Replay(self.network, parent=None)
-        )
+        if self.heads:
+            return _InOwnUnits(self.network, self.heads, parent=None)
+        return Replay(self.network, parent=None)
 
     @property
     def params(self) -> int:

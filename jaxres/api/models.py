@@ -24,6 +24,7 @@ from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
 from jaxres.surgery import stem, trees
 from jaxres.surgery.tensors import is_training_state
+from jaxres.tasks import segmenter
 
 
 def load(source: files.Location, *, module: nn.Module | None = None, **hints: Any) -> Model:
@@ -73,10 +74,7 @@ def with_assignments(source: Model | files.Location, hints: Hints) -> tuple[Mode
 def with_hints(model: Model, hints: Hints) -> Model:
     """The model with each hint in place of what it overrides."""
     model = model.replace(preprocessing=apply_hints.preprocessing(model.preprocessing, hints))
-    if model.graph and model.segments:  # A mask covers the whole image.
-        if hints.crop not in (None, 1):
-            raise JaxresError("A segmentation network sees whole images. Leave out --crop.")
-        model = model.replace(preprocessing=model.preprocessing.whole())
+    model = segmenter.uncropped(model, hints.crop)
     if hints.classes is None:
         return model
     return model.replace(classes=apply_hints.classes(hints.classes, model.num_classes))

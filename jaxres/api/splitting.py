@@ -15,6 +15,7 @@ from jaxres.api.recovery import Recovery
 from jaxres.errors import JaxresError, brief, some
 from jaxres.model import Model, names_of
 from jaxres.pruning.cutting import without_standardisation
+from jaxres.recipes import refusals
 from jaxres.recipes.options import RunOptions
 from jaxres.recipes.recipe import Recipe
 from jaxres.recipes.text import as_command, with_config
@@ -26,7 +27,7 @@ from jaxres.settings import Hints, Splitting, flag, refuse_unknown
 from jaxres.splitting import assignments, clustering, cutting, regularizers
 from jaxres.splitting.layout import CLASSES, Layout, Tree
 from jaxres.surgery import trees
-from jaxres.tasks import grouping
+from jaxres.tasks import choosing, grouping
 
 _OF_LEARNING = ("form", "gammas", "weighted", "freeze_scale", "group_epochs")
 _ADAM_RATES = {"softmax": 0.03, "simplex": 0.006}
@@ -70,6 +71,8 @@ def split(
         with console.recording() as notices:
             whole, stored = models.with_assignments(source, Hints.of(given))
             whole = without_standardisation(whole.replace(variables=trees.cast(whole.variables, "float32")))
+            task = choosing.of_model(whole, chosen.task)
+            refusals.unsupported(how.given, task.unsupported, task.gives)
             kind = _kind(how, bool(stored), data is not None)
             if untrained and kind == "learned" and not how.group_epochs:
                 raise JaxresError(

@@ -52,9 +52,8 @@ def evaluate(source: str, data: str, **more: Any) -> Result:
 
     task, *_, scored = scoring.score(source, data, more)
     text = metrics.line(metrics.ranked(task.metrics), scored.scores)
-    if by_class := scored.scores.get("iou"):
-        rows = [(name, "-" if iou is None else f"{iou:6.1%}") for name, iou in by_class.items()]
-        text += f"\n\n{tables.as_text([('class', 'IoU'), *rows])}"
+    if rows := task.details(scored.scores):
+        text += f"\n\n{tables.as_text(rows)}"
     return scored.scores, text
 
 

@@ -100,9 +100,10 @@ class Plan:
     def record(self) -> dict[str, Any]:
         """The run's identity and recipe, as `run.json` has them."""
         job, options, teacher = self.job, self.job.options, self.job.teacher
-        chosen = {
-            name: text.plain(value) for name, value in options.given.items() if name in identity.CHOICES
-        }
+        given = {name: value for name, value in options.given.items() if name in identity.CHOICES}
+        if not self.recipe.optimizer:  # The user's own is among the inputs.
+            del given["optimizer"]
+        chosen = {name: text.plain(value) for name, value in given.items()}
         chosen |= {name: value for name, value in job.surgery.settings.items() if name in job.surgery.given}
         inputs = {
             "command": job.command,
@@ -167,25 +168,15 @@ class Plan:
         return first_steps, freezing.multipliers(model, recipe, factors)
 
     def _step(self, recipe: Recipe) -> Step:
-        job, (first_steps, multipliers) = self.job, self._rules(recipe)
+        job, rules = self.job, self._rules(recipe)
         task = job.task.configured(recipe, job.options.loss, self.feed.train)
         if job.teacher and self._is_taught:
             task = Distillation.of(task, job.teacher, job.model, recipe)
         rate = optimizers.schedule(recipe) if recipe.optimizer else None
-        optimizer = optimizers.build(job.model, recipe, rate, first_steps) if rate else job.options.optimizer
+        optimizer = optimizers.build(job.model, recipe, rate, rules[0]) if rate else job.options.optimizer
         optimizers.check(optimizer)
         task = job.surgery.objective(task, recipe)
-        return Step(
-            job.model,
-            task,
-            optimizer,
-            recipe,
-            job.options,
-            first_steps,
-            multipliers,
-            rate,
-            warm_statistics=True,
-        )
+        return Step(job.model, task, optimizer, recipe, job.options, *rules, rate, warm_statistics=True)
 
 
 def _facts(job: Job, train: Data, validated: int, short_side: float = math.inf) -> resolve.Facts:

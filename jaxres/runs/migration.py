@@ -41,6 +41,7 @@ def from_version_1(about: Mapping[str, Any], saved: Saved | None) -> dict[str, A
     }
     if str(config["optimizer"]).startswith("<"):
         recipe["optimizer"] = None
+        del options["optimizer"]
     if old["factor on a new head's rate"] and recipe["optimizer"] and "lr" not in given:
         recipe["new_head_factor"] = 10.0 if recipe["optimizer"] == "sgd" else 5e-3 / recipe["lr"]
 

@@ -73,7 +73,7 @@ class Layout:
         """Finds the layers, and refuses a network that is too small for the tree."""
         graph = model.require_graph("split")
         heads, stages = head.classifiers(graph), backbone.stages(graph)[::-1][: len(tree.levels) - 1]
-        if model.segments or model.heads or not heads:
+        if not heads or len(graph.shapes()[graph.outputs["logits"]]) != 1:
             raise JaxresError(
                 "split needs a classifier that ends in one whole layer. Start from the unsplit model."
             )

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxres import console, settings
 from jaxres.architectures.segmentation import SEGMENTERS
-from jaxres.data.classified import Classified
+from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
 from jaxres.errors import JaxresError, some
 from jaxres.model import Head, Model
@@ -88,11 +88,9 @@ def adopted(model: Model, data: Data, task: Any, name_classes: bool = False) -> 
         console.say(f"Naming the head's {model.num_classes} classes after the data's.")
         model = model.replace(classes=data.classes)
     unnamed = not model.segments and (not model.classes or model.num_classes == 1)
-    return (
-        marked(model, data.kind)
-        if data.kind == "multi_label" or (data.kind == "regression" and unnamed)
-        else model
-    )
+    if data.kind == "multi_label" or (data.kind == "regression" and unnamed):
+        return marked(model, data.kind)
+    return model
 
 
 def of_model(model: Model, task: Any = None) -> Task:

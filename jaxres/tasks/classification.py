@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from jaxres import console
-from jaxres.data.classified import Classified, are_indices, are_synsets
 from jaxres.data.dataset import Dataset
+from jaxres.data.sources.classified import Classified, are_indices, are_synsets
 from jaxres.errors import JaxresError, some, suggestion
 from jaxres.metrics import AUC, BALANCED_ACCURACY, MACRO_F1, TOP1, TOP5, Metric
 from jaxres.model import Head, Model

@@ -121,7 +121,7 @@ class Heads(Task):
 
     kind = "heads"
     gives = "several kinds of label for each image"
-    unsupported = ("loss", "aux_weight", "mixup", "cutmix", "balance", "scales", "out")
+    unsupported = ("loss", "aux_weight", "mixup", "cutmix", "balance", "scales", "out", "groups", "tree")
 
     def __post_init__(self) -> None:
         each = [

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxres.data.classified import Classified
 from jaxres.data.dataset import Dataset
+from jaxres.data.sources.classified import Classified
 from jaxres.metrics import AUC, F1, MACRO_F1, MAP, TOP1, TOP5
 from jaxres.tasks.classification import Classification, loss_and_top_k, macro_f1, mean_auc, rank
 from jaxres.tasks.gallery import Gallery

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxres.data.classified import Classified
 from jaxres.data.dataset import Dataset
 from jaxres.data.sources import cells, numbers, streams
+from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.columns import Column
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model, names_of
@@ -41,11 +41,9 @@ class LabelParser:
         if isinstance(self.options.task, Mapping):
             return list(self.options.task)
         described = self.model.heads if self.model else ()
-        return (
-            [own.name for own in described]
-            if len(described) > 1
-            else [n for own in described for n in own.names]
-        )
+        if len(described) > 1:
+            return [head.name for head in described]
+        return described[0].names if described else ()
 
     @property
     def are_flags(self) -> bool:
@@ -179,15 +177,13 @@ def _has_label(origin: str, column: Column, kind: str | None) -> np.ndarray:
         known: np.ndarray = ~np.isnan(numbers.read(origin, column)).all(1)
         return known
     known = np.array([not numbers.is_missing(cell) for cell in column.cells], bool)
-    if kind == "regression" or all(
-        cells.is_number_or_flag(str(cell)) for cell in set(map(str, column.take(known).cells))
-    ):
+    texts = set(map(str, column.take(known).cells))
+    if kind == "regression" or all(map(cells.is_number_or_flag, texts)):
         return known
     if doubtful := {"NA", "?"}.intersection(map(str, column.cells)):
         raise JaxresError(
             f"{origin} has {min(doubtful)} in {column.name}, which may be a class or a missing label. Empty those "
             "cells, or give the class another name."
         )
-    return np.array(
-        [not cells.is_missing(cell) for cell in column.cells], bool
-    )  # `none` is a class, beside `mild`.
+    # Among names, `none` is a class, as beside `mild`.
+    return np.array([not cells.is_missing(cell) for cell in column.cells], bool)

@@ -12,10 +12,10 @@ from PIL import Image
 
 from jaxres import console, pictures
 from jaxres.architectures.segmentation import SEGMENTERS
-from jaxres.data.classified import Classified, are_indices
 from jaxres.data.dataset import Dataset
 from jaxres.data.mask_reader import IGNORE
-from jaxres.data.masks import Masked
+from jaxres.data.sources.classified import Classified, are_indices
+from jaxres.data.sources.masks import Masked
 from jaxres.errors import JaxresError, some
 from jaxres.layers import Resize
 from jaxres.metrics import MIOU, PIXEL_ACCURACY
@@ -151,6 +151,10 @@ class Segmentation(Classification):
             "accuracy": float(right.sum() / pixels),
             "iou": by_class,
         }
+
+    def details(self, scores: Arrays) -> list[tuple[str, str]]:
+        by_class = [(name, "-" if iou is None else f"{iou:6.1%}") for name, iou in scores["iou"].items()]
+        return [("class", "IoU"), *by_class]
 
     def review(self, scored: Scored, gallery: Gallery) -> dict[str, Any]:
         """The counts are of pixels. In place of mistakes, `samples` go from the worst image to the best."""

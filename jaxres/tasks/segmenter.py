@@ -40,5 +40,14 @@ def on(model: Model, name: str, classes: list[str], seed: int, **fields: Any) ->
     ]
 
 
+def uncropped(model: Model, crop: float | None) -> Model:
+    """A segmentation network without a centre crop, since a mask covers the whole image. Any other stays as it is."""
+    if not (model.graph and model.segments):
+        return model
+    if crop not in (None, 1):
+        raise JaxresError("A segmentation network sees whole images. Leave out --crop.")
+    return model.replace(preprocessing=model.preprocessing.whole())
+
+
 def _backbone(model: Model) -> Model:
     return head.with_graph(model, backbone.of(model.require_graph("build on the model")), classes=None)

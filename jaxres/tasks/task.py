@@ -71,7 +71,7 @@ class Task:
     gives = "your own task"
     unsupported: tuple[str, ...] = (
         *("loss", "label_smoothing", "class_weights", "aux_weight", "mixup", "cutmix"),
-        *("scales", "top_k", "out"),
+        *("scales", "top_k", "out", "groups", "tree"),
     )
     optional_rows: tuple[str, ...] = ()
     files: Mapping[str, str] = {}
@@ -200,6 +200,10 @@ class Task:
             own, label = jax.tree.map(lambda values, part=part: jnp.asarray(values[part]), (output, labels))
             total += len(part) * float(self.loss({"logits": own, "features": own}, {"label": label})["loss"])
         return {"loss": total / len(order)} | scores
+
+    def details(self, scores: Arrays) -> list[tuple[str, str]]:
+        """A table, under a header, that `jaxres evaluate` prints below the scores."""
+        return []
 
     def review(self, scored: Scored, gallery: Gallery) -> dict[str, Any]:
         """Its part of the report, as plain data. docs/format.md lists the parts that the page can show."""

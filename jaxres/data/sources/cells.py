@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxres import console
-from jaxres.data.classified import Classified, label_rows
 from jaxres.data.dataset import Dataset
+from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.columns import Column
 from jaxres.errors import JaxresError, brief, some
 from jaxres.surgery import classes as class_names

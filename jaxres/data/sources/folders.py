@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxres import console, files
 from jaxres.data import images
-from jaxres.data.classified import Classified
+from jaxres.data.sources.classified import Classified
 from jaxres.errors import JaxresError, brief, some, suggestion
 from jaxres.surgery import classes as class_names
 

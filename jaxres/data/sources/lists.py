@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxres import console, files
 from jaxres.data import images
-from jaxres.data.classified import Classified, label_rows
 from jaxres.data.dataset import Dataset
 from jaxres.data.sources import cells, mask_layouts, tables
+from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.columns import Column, Parser
 from jaxres.errors import JaxresError, some
 from jaxres.settings import DataOptions

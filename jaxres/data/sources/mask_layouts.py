@@ -10,8 +10,8 @@ import numpy as np
 from jaxres import console, files
 from jaxres.data import images
 from jaxres.data.dataset import Dataset
-from jaxres.data.masks import IGNORE, Masked
 from jaxres.data.sources import folders
+from jaxres.data.sources.masks import IGNORE, Masked
 from jaxres.errors import JaxresError, some
 from jaxres.settings import DataOptions
 

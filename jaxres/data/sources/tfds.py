@@ -15,10 +15,10 @@ import numpy as np
 
 from jaxres import cache, console, files
 from jaxres.data import loader
-from jaxres.data.classified import Classified, label_rows
 from jaxres.data.dataset import Dataset
 from jaxres.data.images import BadImageError
 from jaxres.data.sources import folders, shards, tfds_shims
+from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.errors import JaxresError, brief, some, suggestion
 from jaxres.settings import DataOptions
 

@@ -11,10 +11,10 @@ from PIL import Image
 
 from jaxres.data import images
 from jaxres.data.augment import Augmentation
-from jaxres.data.classified import Classified, are_indices
 from jaxres.data.dataset import Dataset
 from jaxres.data.mask_reader import IGNORE, MaskReader
 from jaxres.data.reader import Budget, Reader
+from jaxres.data.sources.classified import Classified, are_indices
 from jaxres.errors import JaxresError, brief
 from jaxres.preprocessing import Preprocessing
 
