@@ -174,7 +174,7 @@ class DataOptions(Settings):
     data_dir: PathText | None = option(None, "DIR", "TFDS's folder (default: ~/tensorflow_datasets)")
     path_column: str | None = option(None, "NAME", "the column or feature with the images")
     label_column: Annotated[tuple[str, ...], BeforeValidator(_columns)] = option(
-        (), "NAME", "the column with the labels; several columns give a head each"
+        (), "NAME", "the column with the labels, or several to learn them all at once"
     )
     task: TaskOption = option(
         None,

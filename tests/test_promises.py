@@ -109,6 +109,8 @@ def test_an_unfinished_run_resumes_with_its_own_recipe_and_hold_out(tmp_path, mo
     assert "not finished" in pathlib.Path(jaxres.report(out, out=tmp_path / "page.html")).read_text()
     with pytest.raises(jaxres.JaxresError, match=r"differs in --epochs \(was 2.0, now 3.0\)\."):
         jaxres.finetune(STORED / "model", AGES, out=out, **UNFINISHED | {"epochs": 3})
+    with pytest.raises(jaxres.JaxresError, match=r"--metric \(was top1, now auc\)"):
+        jaxres.finetune(STORED / "model", AGES, out=out, metric="auc", **UNFINISHED)
     monkeypatch.setattr(defaults, "FINETUNE", defaults.FINETUNE | {"optimizer": "sgd", "warmup": 0.5})
     monkeypatch.setattr(defaults, "NEW_HEAD_RATE", 1.0)
     (record,) = jaxres.finetune(STORED / "model", AGES, out=out, **UNFINISHED).history

@@ -1,5 +1,6 @@
 """Operations on variables by path. Each takes a model, a tree of arrays, or any SOURCE."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -77,13 +78,18 @@ def rename(variables: Any, rules: Mapping[str, str] | paths.Patterns) -> Any:
 def graft(target: Any, donor: Any, path: str, at: str | None = None) -> Any:
     """The target with the donor's subtree `path` as its subtree `at`, by default at the same path."""
     target = _opened(target)
-    bundle = models.announced(donor, Hints()).bundle if _is_location(donor) else Bundle.of(donor)
+    if _is_location(donor):
+        opened = models.announced(donor, Hints())
+        bundle = dataclasses.replace(opened.bundle, graph=opened.graph)
+    else:
+        bundle = Bundle.of(donor)
     scion = _selected(bundle, path) if _is_location(donor) else select(donor, path)
     grafted = _like(target, trees.graft(_tree(target), scion, path, at))
     if isinstance(grafted, Model) and (graph := grafted.graph):
-        if bundle.preprocessing:
-            taken = paths.matching(at or path, trees.flatten(grafted.variables))
-            grafted = grafted.replace(heads=head.heads_after_taking(grafted, bundle.heads, taken))
+        origins = {
+            new: old for old, new in paths.rename({path: at} if at else {}, trees.flatten(scion)).items()
+        }
+        grafted = grafted.replace(heads=head.heads_after_taking(grafted, bundle, origins))
         kernels = [f"params/{node.name}/kernel" for node in head.classifiers(graph)[:1]]
         if paths.matching(at or path, kernels):  # Class names go with the head.
             fits = len(bundle.classes or ()) == grafted.num_classes
@@ -107,7 +113,7 @@ def average(checkpoints: Sequence[Any], weights: Sequence[float] | None = None) 
         (m.classes, m.heads, m.graph) != (named[0].classes, named[0].heads, named[0].graph) for m in named
     ):
         raise JaxresError(
-            "The checkpoints differ in network, classes or heads; see jaxres.diff. Average only equal ones."
+            "The checkpoints differ in network or classes, or in their heads; see jaxres.diff. Average only equal ones."
         )
     if not all(model.preprocessing.agrees(named[0].preprocessing, NORMALIZATION) for model in named):
         raise JaxresError("The checkpoints normalise their input differently. Average only equal ones.")

@@ -50,12 +50,12 @@ class Augmentation:
     def __call__(
         self, pixels: np.ndarray, preprocessing: Preprocessing, rng: np.random.Generator
     ) -> np.ndarray:
-        if self.min_area == 1:
-            pixels = (
-                preprocessing if self.size == preprocessing.size else preprocessing.replace(size=self.size)
-            ).fit(pixels)
-        else:
+        if self.min_area < 1:
             pixels = preprocessing.resize(pixels, self.size, self._box(pixels.shape[0], pixels.shape[1], rng))
+        elif (
+            pixels.shape[:2] != self.size
+        ):  # Otherwise the reader has fitted it, and a second crop would zoom in.
+            pixels = preprocessing.replace(size=self.size).fit(pixels)
         pixels = pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
         pixels = self._shifted(pixels, preprocessing, rng) if self.pad else pixels
         return self.recoloured(pixels, rng)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jaxres import files
@@ -11,6 +12,9 @@ from jaxres.data.augment import Augmentation
 from jaxres.data.images import Stored
 from jaxres.data.reader import Budget, Reader
 from jaxres.preprocessing import Preprocessing
+
+_SAMPLED = 32
+_MOST_SAMPLED = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +50,11 @@ class Dataset:
             return self.origin
         return files.real(files.Path(self.origin)) if files.Path(self.origin).exists() else None
 
+    @property
+    def is_geometric(self) -> bool:
+        """Whether a crop or a flip could change a label, as it changes a size, a place or an angle."""
+        return False
+
     def target(self, index: int) -> Any:
         """An image's label as a batch holds it: an array, or a dict of them."""
         return self.labels[index]
@@ -53,6 +62,12 @@ class Dataset:
     def missing_target(self) -> Any:
         """What stands in for the label of an image that has none."""
         raise NotImplementedError
+
+    def sample_targets(self) -> Any:
+        """A batch of labels, without reading an image: one of each stratum, then others from all over the set."""
+        firsts = np.unique(self.strata(), return_index=True)[1]
+        indices = [*firsts, *np.linspace(0, len(self) - 1, _SAMPLED, dtype=int)]
+        return jax.tree.map(lambda *rows: np.stack(rows), *map(self.target, indices[:_MOST_SAMPLED]))
 
     def take(self, chosen: np.ndarray) -> Self:
         """The images for which a boolean mask is true."""

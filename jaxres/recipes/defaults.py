@@ -19,6 +19,8 @@ YIELDS_TO = {
     "class_weights": "loss",
 }
 """A default that does not apply once the user has given this other option."""
+GEOMETRIC_LABELS = {"flip": False, "min_area": 1.0, "pad": 0}
+"""A crop would change a size or a place, and a flip an angle or a side."""
 WEIGHT_DECAY = {"l2": 1e-4, "decoupled": 0.01}
 
 SMALL_SIDE = 64

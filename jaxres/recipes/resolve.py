@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxres import metrics
+from jaxres import metrics, settings
 from jaxres.errors import JaxresError
 from jaxres.graph import weights
 from jaxres.metrics import Metric
 from jaxres.model import Model, takes_any_size
 from jaxres.recipes import defaults, refusals
-from jaxres.recipes.options import RunOptions
+from jaxres.recipes.options import RECIPE_GROUPS, RunOptions
 from jaxres.recipes.recipe import Recipe
 
 
@@ -38,6 +38,7 @@ class Facts:
         images: those of an epoch, if that is known.
         validated: the validation images.
         short_side: the training images' median.
+        is_geometric: a crop or a flip could change a label.
         stream_batch: for batches that are used as they come, the size of one over all hosts.
         scratch: the weights are random.
         after_a_cut: the defaults of pruning or splitting, if the run follows one.
@@ -46,6 +47,7 @@ class Facts:
     images: int | None
     validated: int
     short_side: float = math.inf
+    is_geometric: bool = False
     stream_batch: int | None = None
     devices: int = 1
     hosts: int = 1
@@ -61,7 +63,10 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
     refusals.conflicting(options)
     usual: dict[str, Any] = dict(defaults.SCRATCH if facts.scratch else defaults.FINETUNE)
     usual |= _for_small_images(model, facts)
-    usual |= {**facts.after_a_cut, **task.defaults(model, bool(facts.after_a_cut))}
+    usual |= {**facts.after_a_cut, **(defaults.GEOMETRIC_LABELS if facts.is_geometric else {})}
+    own = task.defaults(model, bool(facts.after_a_cut))
+    settings.refuse_unknown(own, *RECIPE_GROUPS)
+    usual |= own
     usual |= {name: 0.0 for name in ("label_smoothing", "cutmix") if name in task.unsupported}
     if facts.stream_batch:
         refusals.for_stream(given, facts.images)

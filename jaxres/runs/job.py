@@ -1,6 +1,7 @@
 """A run as it was asked for, and what that comes to: its recipe, its data and its step."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -107,6 +108,7 @@ class Plan:
         chosen |= {name: value for name, value in job.surgery.settings.items() if name in job.surgery.given}
         inputs = {
             "command": job.command,
+            "task": job.train.kind,
             "starting weights": job.weights,
             "network": fingerprints.of_network(job.surgery.whole or job.model),
             "preprocessing": identity.of_preprocessing(job.model),
@@ -121,7 +123,10 @@ class Plan:
             inputs["teacher"] = identity.digest([weights, graph, str(teacher.preprocessing)])
         if options.loss or job.task is options.task:
             task = job.task.configured(Recipe(), options.loss, job.train)
-            inputs["loss"] = fingerprints.of_loss(task, job.model, self.feed.validation)
+            inputs["loss"] = fingerprints.of_loss(task, job.model, self.feed.train.sample_targets())
+        if job.task is options.task:
+            defaults = job.task.defaults(job.model, bool(job.surgery.defaults))
+            inputs["task's defaults"] = json.dumps(defaults, sort_keys=True, default=text.plain)
         if not self.recipe.optimizer:
             params = job.model.variables["params"]
             inputs["optimizer function"] = fingerprints.of_optimizer(
@@ -182,11 +187,13 @@ class Plan:
 def _facts(job: Job, train: Data, validated: int, short_side: float = math.inf) -> resolve.Facts:
     devices, hosts, stream_batch = jax.device_count(), jax.process_count(), None
     if isinstance(train, Stream):
-        images = train.length and train.length * len(train.labels) * hosts
-        stream_batch = -(-len(train.labels) // jax.local_device_count()) * devices
+        images = train.length and train.length * len(train.first["label"]) * hosts
+        stream_batch = -(-len(train.first["label"]) // jax.local_device_count()) * devices
     else:
         images = len(train)
-    on_cpu, scratch = jax.default_backend() == "cpu", job.command == "train"
     return resolve.Facts(
-        images, validated, short_side, stream_batch, devices, hosts, on_cpu, scratch, job.surgery.defaults
+        *(images, validated, short_side, train.is_geometric, stream_batch, devices, hosts),
+        on_cpu=jax.default_backend() == "cpu",
+        scratch=job.command == "train",
+        after_a_cut=job.surgery.defaults,
     )

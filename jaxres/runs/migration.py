@@ -14,6 +14,7 @@ _PREPROCESSING = (
     *("mean", "std", "mean_image", "standardize", "channels"),
 )
 _DIGESTS = ("starting weights", "training data", "validation data", "groups of channels")
+_MAIN_METRICS = {"classification": "top1", "multi_label": "map", "segmentation": "miou"}
 _NOT_COMPARABLE = ("loss", "optimizer function", "teacher")
 """These were hashes of a traced program's text or of every layer field."""
 
@@ -47,6 +48,13 @@ def from_version_1(about: Mapping[str, Any], saved: Saved | None) -> dict[str, A
 
     inputs = {name: old[name] for name in _DIGESTS if name in old}
     inputs |= {name: identity.UNKNOWN if old[name] else None for name in _NOT_COMPARABLE}
+    if saved:
+        several = "multi_label" if saved.bundle.multi_label else "classification"
+        kind = "segmentation" if config["scales"] else several
+        recipe["metric"] = _MAIN_METRICS[kind]
+        inputs |= (
+            {} if surgery else {"task": kind}
+        )  # A cut multi-label model may be given one label for each image.
     inputs["preprocessing"] = {name: old[name] for name in _PREPROCESSING}
     if saved and any(key.startswith("params/group/") for key in saved.bundle.entries):
         purpose = "grouping"

@@ -17,6 +17,7 @@ from jaxres.graph.graph import Graph, Node
 from jaxres.model import Head, Model, graph_of
 from jaxres.surgery import classes as class_names
 from jaxres.surgery import trees
+from jaxres.surgery.tensors import Bundle
 
 _NEW_ROW_STD = 0.01
 FEATURES = "features"
@@ -67,17 +68,50 @@ def keys_of(model: Model, head: Head) -> list[str]:
     return [key for key in trees.flatten(model.variables) if key.rpartition("/")[0] == f"params/{node.name}"]
 
 
-def heads_after_taking(model: Model, source: Sequence[Head], taken: Collection[str]) -> tuple[Head, ...]:
-    """The model's heads once these keys have the source's values. What an output means goes with its weights."""
-    if len(model.heads) > 1:
-        theirs = {head.name: head for head in source}
-        replaced = [
-            head for head in model.heads if head.name in theirs and set(keys_of(model, head)) <= set(taken)
-        ]
-        return tuple(theirs[head.name] if head in replaced else head for head in model.heads)
-    own = keys(model, main=True) or list(trees.flatten(model.variables))
-    fits = len(source) < 2 and all(head.size == model.num_classes for head in source)
-    return tuple(source) if fits and set(own) <= set(taken) else model.heads
+def heads_after_taking(model: Model, source: Bundle, origins: Mapping[str, str]) -> tuple[Head, ...]:
+    """The model's heads once some keys have a source's values. What an output means goes with its weights.
+
+    `origins` maps each of those keys to the source's.
+    """
+    if source.preprocessing is None:  # A bare tree says nothing of its head.
+        return model.heads
+    kernels = [f"params/{node.name}/kernel" for node in _last_layers(model.graph)] if model.graph else []
+    if len(source.heads) > 1 and source.graph:
+        theirs = {
+            f"params/{n.name}/kernel": h
+            for n, h in zip(_last_layers(source.graph), source.heads, strict=True)
+        }
+    else:
+        theirs = dict.fromkeys(source.entries, source.heads[0]) if source.heads else {}
+
+    if len(model.heads) < 2:
+        own = kernels or list(trees.flatten(model.variables))
+        if not set(own) <= origins.keys():
+            return model.heads
+        found = theirs.get(origins[own[0]])
+        return (dataclasses.replace(found, name=""),) if found and found.size == model.num_classes else ()
+    heads = []
+    for kernel, head in zip(kernels, model.heads, strict=True):
+        if kernel in origins:
+            names = tuple(source.classes or ()) if len(source.classes or ()) == head.size else ()
+            classifier = Head(
+                "multi_label" if source.multi_label else "classification", head.size, names=names
+            )
+            found = theirs.get(origins[kernel], classifier)
+            head = dataclasses.replace(found, name=head.name) if found.size == head.size else head
+        heads.append(head)
+    return tuple(heads)
+
+
+def unscaled(model: Model) -> Model:
+    """The same function, with a regression's scale in the weights of its last layer."""
+    flat, changed = trees.flatten(model.variables), {}
+    for head in (head for head in model.heads if head.std):
+        (mean, std), layer = head.scaling, keys_of(model, head)[0].rpartition("/")[0]
+        changed[f"{layer}/kernel"] = np.asarray(flat[f"{layer}/kernel"]) * std
+        changed[f"{layer}/bias"] = np.asarray(flat[f"{layer}/bias"]) * std + mean
+    heads = tuple(dataclasses.replace(head, mean=(), std=()) for head in model.heads)
+    return model.replace(variables=trees.update(model.variables, changed), heads=heads)
 
 
 def with_heads(model: Model, heads: Sequence[Head], seed: int = 0, keep: Collection[Head] = ()) -> Model:

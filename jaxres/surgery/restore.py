@@ -177,7 +177,7 @@ def _convert(value: Any, old: Any, adapter: Adapter | None) -> Any:
     return value.astype(old.dtype) if hasattr(old, "dtype") else type(old)(value)
 
 
-def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[Model, tuple[str, ...]]:
+def _carry_over(model: Model, source: Bundle, taken: Mapping[str, str]) -> tuple[Model, tuple[str, ...]]:
     """Gives the model the preprocessing and class names of its new weights, where it has none of its own."""
     notes, own, graph = [], model.preprocessing, model.graph
     first = (graph and stem.first_convs(graph)) or ()
@@ -195,8 +195,7 @@ def _carry_over(model: Model, source: Bundle, taken: Collection[str]) -> tuple[M
             f"The source's network differs in {differing}, so the logits will not be the source's. "
             "To keep its network, use jaxres.load and replace_head."
         )
-    if source.preprocessing:  # A bare tree says nothing of its head.
-        model = model.replace(heads=head.heads_after_taking(model, source.heads, taken))
+    model = model.replace(heads=head.heads_after_taking(model, source, taken))
     names, heads = model.classes, head.classifiers(graph) if graph else []
     if heads and f"params/{heads[0].name}/kernel" in taken:
         model = model.replace(multi_label=model.multi_label or source.multi_label)

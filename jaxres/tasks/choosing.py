@@ -10,10 +10,11 @@ from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
 from jaxres.errors import JaxresError, some
 from jaxres.model import Head, Model
+from jaxres.surgery.head import unscaled
 from jaxres.tasks import heads
 from jaxres.tasks.classification import Classification
 from jaxres.tasks.multi_label import MultiLabel
-from jaxres.tasks.regression import Regression
+from jaxres.tasks.regression import Regression, seeing_whole_images
 from jaxres.tasks.segmentation import Segmentation
 from jaxres.tasks.task import Data, HeadRequest, Task
 
@@ -48,7 +49,9 @@ def attach(model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[
     elif own:
         raise JaxresError("A task of your own cannot take masks. For another loss on them, pass loss=.")
     if own:
-        model, new = own.attach(model, data, request)
+        model, new = own.attach(
+            seeing_whole_images(model, request) if data.is_geometric else model, data, request
+        )
         return marked(model, own), new
     task: Task = heads.Heads(TASKS) if data.kind == "heads" else TASKS[data.kind]()
     return task.attach(model, data, request)
@@ -57,7 +60,7 @@ def attach(model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[
 def marked(model: Model, task: Any) -> Model:
     """The model with its head declared to be for a task, or its heads for theirs."""
     if own_task(task):
-        return model.replace(heads=(Head(OWN, model.num_classes),))
+        return unscaled(model).replace(heads=(Head(OWN, model.num_classes),))
     if len(model.heads) > 1:
         kinds = task if isinstance(task, Mapping) else {own.name: task for own in model.heads if task}
         if unknown := kinds.keys() - {own.name for own in model.heads}:
@@ -67,17 +70,22 @@ def marked(model: Model, task: Any) -> Model:
         return model.replace(
             heads=tuple(dataclasses.replace(h, kind=kinds.get(h.name, h.kind)) for h in model.heads)
         )
-    if task == "regression" and of_model(model).kind != task:
+    kind = of_model(model).kind
+    if task in (None, kind):
+        return model
+    if isinstance(task, Mapping) or "segmentation" in (task, kind) or any(head.std for head in model.heads):
+        raise JaxresError(
+            f"The model gives {of_model(model).gives}, so the task cannot be {task}. Leave it out."
+        )
+    if task == "regression":
         return model.replace(heads=(Head("regression", model.num_classes),), classes=None)
-    if task in ("classification", "multi_label"):
-        return model.replace(heads=(), multi_label=task == "multi_label")
-    return model
+    return model.replace(heads=(), multi_label=task == "multi_label")
 
 
 def adopted(model: Model, data: Data, task: Any, name_classes: bool = False) -> Model:
     """A trained model for this data. Another framework's file does not say what its head is for, but the data may."""
     if own_task(task):
-        return model if model.heads else marked(model, task)
+        return marked(model, task)
     if not model.num_classes:
         raise JaxresError("The model is a backbone, without a head. Give it one with `jaxres finetune`.")
     if model.heads:
@@ -87,8 +95,8 @@ def adopted(model: Model, data: Data, task: Any, name_classes: bool = False) -> 
     if name_classes and not model.classes and len(data.classes) == model.num_classes:
         console.say(f"Naming the head's {model.num_classes} classes after the data's.")
         model = model.replace(classes=data.classes)
-    unnamed = not model.segments and (not model.classes or model.num_classes == 1)
-    if data.kind == "multi_label" or (data.kind == "regression" and unnamed):
+    unnamed = not model.classes or model.num_classes == 1
+    if not model.segments and (data.kind == "multi_label" or (data.kind == "regression" and unnamed)):
         return marked(model, data.kind)
     return model
 

@@ -184,6 +184,10 @@ class Classification(Task):
 
     def known(self, labels: jax.Array) -> jax.Array:
         """As one of several heads: whether each example has a label."""
+        if labels.ndim == 1 and not jnp.issubdtype(labels.dtype, jnp.integer):
+            raise JaxresError(
+                'A head for classes takes integer labels. For numbers, pass task={HEAD: "regression"}.'
+            )
         return (labels >= 0).reshape(len(labels), -1).all(1)
 
     def hits(self, logits: jax.Array, labels: jax.Array) -> Any:

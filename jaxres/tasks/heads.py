@@ -43,6 +43,10 @@ class Columns(Dataset):
     def kind(self) -> str:
         return "heads"
 
+    @property
+    def is_geometric(self) -> bool:
+        return any(part.is_geometric for part in self.parts.values())
+
     def target(self, index: int) -> Any:
         return {
             name: part.target(place) if (place := self.places[name][index]) >= 0 else part.missing_target()
@@ -55,7 +59,9 @@ class Columns(Dataset):
         return self.of(super().take(chosen), parts, {name: mask[chosen] for name, mask in known.items()})  # type: ignore[return-value]
 
     def contents(self) -> list[Any]:
-        columns = [[name, self.places[name], *part.contents()] for name, part in self.parts.items()]
+        columns = [
+            [name, part.kind, self.places[name], *part.contents()] for name, part in self.parts.items()
+        ]
         return ["\n".join(self.names), *(piece for column in columns for piece in column)]
 
     def strata(self) -> np.ndarray:
@@ -164,13 +170,6 @@ class Heads(Task):
 
     def targets(self, data: Columns) -> Dataset:
         return data.matched(list(self.parts), lambda name, part: self.parts[name].targets(part))
-
-    def defaults(self, model: Model, retraining: bool) -> dict[str, Any]:
-        return {
-            name: value
-            for part in self.parts.values()
-            for name, value in part.defaults(model, retraining).items()
-        }
 
     def configured(self, recipe: Recipe, loss: Callable[..., Any] | None, data: Data) -> Task:
         assert isinstance(data, Columns)

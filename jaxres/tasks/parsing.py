@@ -1,6 +1,7 @@
 """Deciding which task each column of labels is for, and reading it as that."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -72,6 +73,8 @@ class LabelParser:
         known = {}
         for column, kind in zip(columns, kinds, strict=True):
             known[column.name] = mask = _has_label(images.origin, column, kind)
+            if kind != "regression":
+                mask &= ~self._marked_by_minus_one(column)
             labelled = dataclasses.replace(images.take(mask), origin=f"{images.origin} ({column.name})")
             if kind == "regression":
                 parts[column.name] = Measured.of(labelled, [column.take(mask)])
@@ -87,6 +90,8 @@ class LabelParser:
             return "classification" if kind == "multi_label" and labels.ndim == 1 else kind
         if (labels % 1).any() or (labels.ndim > 1 and not np.isin(labels, (0, 1)).all()):
             return "regression"
+        if labels.dtype.kind == "f" and labels.ndim == 1:  # Class numbers are seldom floats.
+            self._kind(streams.Stream.origin, Column("", labels), several=False)
         return "multi_label" if labels.ndim > 1 and not streams.is_one_hot(labels) else "classification"
 
     def conformed(self, data: Dataset) -> Dataset:
@@ -113,6 +118,17 @@ class LabelParser:
             )
         return val.numbered_like(self.train)
 
+    def _marked_by_minus_one(self, column: Column) -> np.ndarray:
+        """Where classes are numbered from 0, -1 is a missing label. Beside 1 alone, it is the class for "no"."""
+        texts = np.array(
+            [re.sub(r"[.,]0+$", "", str(cell)) if np.isscalar(cell) else "" for cell in column.cells]
+        )
+        trained = self._trained(column.name)
+        head = _by_name({own.name: own for own in self.model.heads}, column.name) if self.model else None
+        classes = trained.classes if trained else head.names if head else ["-1"] if "0" not in texts else []
+        marked: np.ndarray = (texts == "-1") & ("-1" not in classes)
+        return marked
+
     def _trained(self, column: str) -> Data | None:
         """The training data's labels of a column."""
         if isinstance(self.train, heads.Columns):
@@ -138,7 +154,7 @@ class LabelParser:
         """A column's task; None for classes, whose cells show whether an image has several."""
         if kind := self._given_kind(column.name):
             return kind
-        evidence, classifier = numbers.evidence(column), self.model and not self.model.heads
+        evidence, classifier = numbers.evidence(column, several), self.model and not self.model.heads
         known = {*self.classes, *(names_of(self.model) if self.model and self.model.classes else ())}
         if evidence == "classes" or (evidence == "either" and classifier) or _all_among(column, known):
             return None
@@ -146,7 +162,8 @@ class LabelParser:
             return "regression"
         examples = some([str(cell) for cell in column.cells[:20] if not numbers.is_missing(cell)][:3])
         prefix = f"{column.name}=" if several else ""
-        fix = f"Pass --task {prefix}regression or --task {prefix}classification"
+        is_row = np.ndim(first := column.cells[0]) or re.search(r"\d[\s,;|]+\d", str(first))
+        fix = f"Pass --task {prefix}regression or --task {prefix}{'multi-label' if is_row else 'classification'}"
         raise JaxresError(
             f"The labels of {origin}{f' in {column.name}' if column.name else ''}, such as {examples}, could be "
             f"quantities or classes. {'Set `kind` in your task' if own_task(self.options.task) else fix}."
@@ -173,7 +190,7 @@ def _all_among(column: Column, classes: Collection[str]) -> bool:
 
 def _has_label(origin: str, column: Column, kind: str | None) -> np.ndarray:
     """Whether each image has a label in one of several columns."""
-    if kind == "regression" and column.lines is None:
+    if column.lines is None and (kind == "regression" or getattr(column.cells, "ndim", 1) == 2):
         known: np.ndarray = ~np.isnan(numbers.read(origin, column)).all(1)
         return known
     known = np.array([not numbers.is_missing(cell) for cell in column.cells], bool)

@@ -66,6 +66,10 @@ class Measured(Dataset):
     def kind(self) -> str:
         return "regression"
 
+    @property
+    def is_geometric(self) -> bool:
+        return True
+
     def target(self, index: int) -> Any:
         return self.labels[index].astype(np.float32)
 
@@ -164,10 +168,6 @@ class Regression(Task):
             )
         return labels.astype(np.float32).reshape(len(labels), -1)
 
-    def defaults(self, model: Model, retraining: bool) -> dict[str, Any]:
-        """A crop changes a size or a place, and a flip an angle or a side."""
-        return {"flip": False, "min_area": 1.0, "pad": 0}
-
     def configured(self, recipe: Recipe, loss: Callable[..., Any] | None, data: Data) -> Task:
         return dataclasses.replace(self, own_loss=loss)
 
@@ -179,7 +179,9 @@ class Regression(Task):
             )
         labels = labels.reshape(output.shape)
         if self.own_loss:
-            return {"loss": jnp.mean(self.own_loss(output, self._standardised(labels)))}
+            # A missing number is taken to be the output, so it has no error.
+            wanted = jnp.where(jnp.isnan(labels), jax.lax.stop_gradient(output), self._standardised(labels))
+            return {"loss": jnp.mean(self.own_loss(output, wanted))}
         return {"loss": weighted_mean(self._squared_errors(output, labels), ~jnp.isnan(labels))}
 
     def known(self, labels: jax.Array) -> jax.Array:

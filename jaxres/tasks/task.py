@@ -198,8 +198,21 @@ class Task:
         order, total = np.random.RandomState(0).permutation(len(output)), 0.0
         for part in np.array_split(order, -(-len(order) // _SCORED_AT_ONCE)):
             own, label = jax.tree.map(lambda values, part=part: jnp.asarray(values[part]), (output, labels))
-            total += len(part) * float(self.loss({"logits": own, "features": own}, {"label": label})["loss"])
+            try:
+                total += len(part) * float(
+                    self.loss({"logits": own, "features": own}, {"label": label})["loss"]
+                )
+            except KeyError as error:
+                raise JaxresError(
+                    f"{type(self).__name__}.loss reads {error}, which is not kept of a validation set. "
+                    "Return a `loss` from score()."
+                ) from error
         return {"loss": total / len(order)} | scores
+
+    def check_scoring(self, output: np.ndarray, labels: Any) -> None:
+        """Scores made-up outputs before the run, so that a mistake in a user's task costs no epoch."""
+        if type(self).summarize is Task.summarize:
+            self.summarize({"output": output, "label": labels}, {})
 
     def details(self, scores: Arrays) -> list[tuple[str, str]]:
         """A table, under a header, that `jaxres evaluate` prints below the scores."""

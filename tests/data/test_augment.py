@@ -99,3 +99,15 @@ def test_balanced_sampling_draws_each_class_equally_often():
     labels = np.repeat([0, 1, 2], [34, 5, 1])
     drawn = stream(labels, range(150), Augmentation((16, 16), 1.0, False), balance=True)["label"]
     assert np.bincount(drawn.ravel()) == pytest.approx([400] * 3, abs=40)
+
+
+def test_without_a_random_crop_training_sees_the_pixels_that_scoring_sees():
+    dataset, preprocessing = (
+        for_scoring((NOISE, np.arange(40) % 2)),
+        SMALL.replace(crop=0.5, keep_sized=False),
+    )
+    augmentation = Augmentation(SMALL.size, 1.0, False)
+    read = dataset.reader(preprocessing, None, augmentation)(dataset.names[0])
+    assert np.array_equal(
+        augmentation(read, preprocessing, np.random.default_rng(0)), preprocessing.fit(NOISE[0])
+    )

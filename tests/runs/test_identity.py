@@ -107,6 +107,9 @@ def test_optimisers_that_differ_anywhere_in_the_run_are_told_apart():
         optax.adamw(1e-3, weight_decay=2e-4),
         optax.adamw(1e-3, b1=0.8, weight_decay=1e-4),
         optax.adamw(optax.piecewise_constant_schedule(1e-3, {900: 0.1}), weight_decay=1e-4),
+        optax.adamw(optax.piecewise_constant_schedule(1e-3, {901: 0.1}), weight_decay=1e-4),
+        *(optax.chain(optax.clip_by_global_norm(norm), optax.adam(1e-3)) for norm in (1, 5)),
+        optax.chain(optax.stateless(lambda grads, _: {"w": grads["w"] * np.arange(9)}), optax.sgd(0.1)),
         optax.sgd(0.1),
         optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1)),
     ]
@@ -131,3 +134,21 @@ def test_a_pruning_run_resumes_with_its_own_cut_where_this_machine_would_cut_oth
     )
     assert not changed(prune(), whole)
     assert prune("new").graph != whole.graph
+
+
+def test_a_loss_that_differs_in_one_class_and_another_task_are_other_runs(tiny, tmp_path):
+    def finetune(heavy, **options):
+        def loss(logits, labels):
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels) * jnp.where(
+                labels == heavy, 2, 1
+            )
+
+        data = np.zeros((100, 16, 16, 3), "u1"), np.arange(100) % 50
+        return jaxres.finetune(tiny, data, out=tmp_path, loss=loss if heavy else None, **QUICK | options)
+
+    finetune(3)
+    with pytest.raises(jaxres.JaxresError, match=r"differs in loss\."):
+        finetune(4)
+    finetune(None, overwrite=True)
+    with pytest.raises(jaxres.JaxresError, match="differs in task"):
+        finetune(None, multi_label=True)

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import swatches
-from helpers.support import QUICK, changed, command, flat, gap
+from helpers.support import QUICK, changed, command, flat, gap, tiny_model
 from onnx.reference import ReferenceEvaluator
 from scipy import special
 from sklearn import metrics
@@ -133,3 +133,28 @@ def test_a_run_of_several_heads_resumes_exactly(tiny, table, tmp_path):
     assert not changed(resumed.model, whole.model)
     with pytest.raises(jaxres.JaxresError, match="holds another run"):
         jaxres.finetune(tiny, table, out=tmp_path, **options | {"label_column": COLUMNS[:2]})
+
+
+def test_a_head_keeps_its_scale_under_another_path(run):
+    batch, single = run.model.preprocess(PIXELS[:4]), tiny_model(num_classes=1)
+    expected = run.model(batch)[:, :1]
+    restored, _ = jaxres.restore(single, run.out, rename={"head/weight_kg": "head"}, strict=False)
+    bare, _ = jaxres.restore(single, run.out, skip=["head"])
+    for model in (restored, jaxres.graft(bare, run.out, "head/weight_kg", at="head")):
+        assert gap(model(batch), expected) < 1e-6
+    other = jaxres.replace_head(restored, {"a": 2, "b": 1})
+    assert gap(jaxres.graft(other, restored, "head", at="head/b")(batch)[:, 2:], expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("heads", "task", "message"),
+    [
+        (1, {"age": "regression"}, "cannot be"),
+        (2, "segmentation", "cannot be"),
+        ({"age": 1, "b": 2}, None, "integer labels"),
+    ],
+)
+def test_a_task_that_does_not_fit_the_head_is_refused(tiny, heads, task, message):
+    with pytest.raises(jaxres.JaxresError, match=message):
+        step = jaxres.make_step(jaxres.replace_head(tiny, heads), optax.sgd(0.1), task=task)
+        step(step.init(), PIXELS[:8], {"age": KG[:8]})

@@ -74,11 +74,33 @@ class Unscored(Contrastive):
         return {}
 
 
+class Reconstructing(Contrastive):
+    def loss(self, outputs, batch):
+        return {"loss": outputs["logits"].mean() - batch["image"].mean()}
+
+
+class WithDefaults(Contrastive):
+    def __init__(self, **own):
+        super().__init__()
+        self.own = own
+
+    def defaults(self, model, retraining):
+        return self.own
+
+
+def test_its_defaults_are_part_of_the_run(tiny, photos):
+    run = jaxres.finetune(tiny, photos, task=WithDefaults(flip=False), **QUICK)
+    with pytest.raises(jaxres.JaxresError, match="differs in task's defaults"):
+        jaxres.finetune(tiny, photos, task=WithDefaults(lr=0.1), out=run.out, **QUICK)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"task": Contrastive}, "an instance of a subclass"),
         ({"task": jaxres.Task()}, "Task has no loss"),
+        ({"task": Reconstructing()}, "Return a `loss` from score"),
+        ({"task": WithDefaults(flipp=False)}, "Did you mean 'flip'"),
         ({"task": Unscored()}, "does not give recall"),
         ({"task": Contrastive(), "mixup": 0.2}, "--mixup does not work with your own task"),
     ],

@@ -77,7 +77,7 @@ def test_a_comma_between_whole_numbers_may_part_classes(read):
     ("cells", "message"),
     [
         (["1.5", "2.5", "3.5 kg", "4.5"], "line 4: 3.5 kg"),
-        ([f"{n}.5 kg" for n in range(12)], "leave out any units"),
+        ([f"{n}.5 kg" for n in range(12)], "could be quantities or classes"),
         (["1.5", "", "2.5", "NA"], "no number for line 3, line 5"),
         (["1.5", "2,5", "3.5"], "line 3: 2,5"),
         (["1,234.5", "2,000.25"], "separator of thousands"),
@@ -151,3 +151,59 @@ def test_folders_named_by_number_are_quantities_only_if_asked(tmp_path):
 def test_the_flags_of_several_words_leave_data_its_own(words, expected):
     name, *rest = words.split()
     assert flags.parse(name, rest).items() >= expected.items()
+
+
+PIXELS = np.zeros((40, 8, 8, 3), "u1")
+POINTS = [(index, 39 - index) for index in range(40)]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "options", "message"),
+    [
+        ("x,y", [f"{x},{y}" for x, y in POINTS], {"label_column": ["x", "y"]}, "--task x=regression"),
+        ("label", [f"{x} {y}" for x, y in POINTS], {}, "--task regression or --task multi-label"),
+        ("age", [*range(18, 90), "90+"], {}, "--task regression"),
+        ("age", [*range(18, 90), "90+"], {"task": "regression"}, "line 74: 90\\+"),
+        ("weight", ["72 kg", "80 kg", "64 kg"], {}, "--task regression"),
+        ("weight", ["72 kg", "80 kg", "64 kg"], {"task": "regression"}, "leave out any units"),
+    ],
+)
+def test_points_and_ages_never_become_classes_unasked(read, header, cells, options, message):
+    with pytest.raises(jaxres.JaxresError, match=message):
+        read(header, cells, **options)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (PIXELS, POINTS),
+        (PIXELS, pandas.Series(range(1, 41), name="age")),
+        [(PIXELS, np.float32(range(20, 60)))],
+    ],
+    ids=["points", "series", "batches"],
+)
+def test_nor_do_they_from_python(data):
+    with pytest.raises(jaxres.JaxresError, match="could be quantities or classes"):
+        for_scoring(data)
+
+
+def test_a_point_in_whole_pixels_is_two_numbers(read):
+    assert read("point", ['"25,141"', '"7,3"'], task="regression").labels.tolist() == [[25, 141], [7, 3]]
+    frame = pandas.DataFrame({"path": list(PIXELS[:2]), "x": [0.5, 1], "y": [2, 3.5]})
+    assert for_scoring(frame).labels.tolist() == [[0.5, 2], [1, 3.5]]
+
+
+def test_every_mark_of_a_missing_label(read):
+    columns = {
+        "masked": np.ma.masked_equal([1.5, -999, 2.5], -999),
+        "asked": [1.5, "?", 2.5],
+        "numbered": [0, -1, 1],
+        "flags": np.array([[1, 1], [np.nan, np.nan], [0, 1]]),
+        "no or yes": [1, -1, 1],
+        "unused": [1, 2, 3],
+    }
+    found = for_scoring((PIXELS[:3], columns), label_column=list(columns)[:-1])
+    missing = {"masked": [np.nan], "asked": [np.nan], "numbered": -1, "flags": [-1, -1], "no or yes": 0}
+    np.testing.assert_equal(found.target(1), missing)
+    tags = read("kg,tags", ["1.5,a;b", "2.5,[]", "3.5,"], label_column=["kg", "tags"])
+    assert [tags.target(index)["tags"].tolist() for index in range(3)] == [[1, 1], [0, 0], [-1, -1]]

@@ -169,3 +169,23 @@ def test_the_step_minimises_the_mean_squared_error(run):
 def test_mistakes_are_named(tiny, labels, options, message):
     with pytest.raises(jaxres.JaxresError, match=message):
         jaxres.finetune(tiny, (PIXELS, labels), **QUICK | options)
+
+
+def test_a_users_loss_passes_over_missing_numbers(tiny):
+    labels = np.stack([KG, np.where(np.arange(64) % 2, np.nan, KG)], 1)
+    assert np.isfinite(
+        jaxres.finetune(tiny, (PIXELS, labels), loss=optax.huber_loss, **QUICK).metrics["loss"]
+    )
+
+
+def test_a_users_task_gets_the_values_in_their_units_and_no_flips(run):
+    class Absolute(jaxres.Task):
+        def loss(self, outputs, batch):
+            return {"loss": abs(outputs["logits"] - batch["label"]).mean()}
+
+    expected = metrics.mean_absolute_error(KG, values(run.model))
+    assert jaxres.evaluate(run.model, (PIXELS, KG), task=Absolute())["loss"] == pytest.approx(
+        expected, abs=1e-3
+    )
+    trained = jaxres.finetune(run.model, (PIXELS, KG), task=Absolute(), **QUICK)
+    assert not json.loads(pathlib.Path(trained.out, "run.json").read_text())["recipe"]["flip"]

@@ -102,7 +102,7 @@ def _of_texts(
     path: str, column: Column, several: bool | None, known: Collection[str]
 ) -> tuple[np.ndarray, list[str]]:
     counts = collections.Counter(column.cells)
-    texts = [cell for cell in counts if isinstance(cell, str) and not is_blank(cell)]
+    texts = [cell for cell in counts if isinstance(cell, str) and not is_blank(cell) and cell != "[]"]
     parted = dict(zip(texts, _parted(texts, several, column.spaced, known), strict=True))
     parts = {
         cell: tuple(map(class_name, parted.get(cell, ()) if isinstance(cell, str) else cell))

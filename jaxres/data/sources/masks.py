@@ -86,6 +86,10 @@ class Masked(Classified):
     def kind(self) -> str:
         return "segmentation"
 
+    def sample_targets(self) -> Any:
+        """Every class, in stripes."""
+        return np.resize(np.arange(len(self.classes), dtype=np.uint8), (2, 33, 33))
+
     def for_training(self) -> Dataset:
         if np.count_nonzero(self.counts()) < 2:
             raise JaxresError(

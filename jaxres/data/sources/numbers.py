@@ -1,5 +1,6 @@
 """The numbers in a column of labels, and whether they are quantities or only name classes."""
 
+import collections
 import itertools
 import re
 from collections.abc import Collection
@@ -18,40 +19,60 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?(\d+),(\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}((,\d{3})+\.\d+|([. ]\d{3})+,\d+|(\.\d{3}){2,})")
-_WITH_UNIT = re.compile(r"[$€£]?[+-]?\d+[.,]\d+\s*[^\W\d]{0,3}[%°$€£]?")
+_WITH_UNIT = re.compile(r"([$€£]?)[+-]?\d+(?:[.,]\d+)?\s*([^\W\d]{0,6}[%°$€£]?)")
 _CLASS_WORDS = {"class", "classes", "category", "id", "index", "idx", "group", "bin", "type", "code", "tags"}
 _QUANTITY_WORDS = {
-    *("age", "year", "years", "month", "months", "day", "days", "hours", "minutes", "seconds", "duration"),
+    *(
+        "age",
+        "ages",
+        "boneage",
+        "year",
+        "years",
+        "month",
+        "months",
+        "day",
+        "days",
+        "hours",
+        "minutes",
+        "seconds",
+        "duration",
+    ),
     *("count", "amount", "score", "rating", "price", "percent", "temperature", "speed"),
     *("weight", "mass", "height", "width", "length", "depth", "size", "area", "volume", "distance", "radius"),
     *("angle", "rotation", "degrees", "kg", "cm", "mm", "px"),
 }
+_COORDINATES = re.compile(r"c?[xyz](\d*|min|max)|left|right|top|bottom|row|col|column")
+_POINT_WORDS = {"point", "xy", "position", "location", "center", "centre", "coordinates", "box", "bbox"}
 _FEW = 10
 """Up to this many different whole numbers are classes, unless the column's name says otherwise."""
 _DENSE = 0.9
 """Class numbers start at 0 or 1, and nearly all of them occur."""
 
 
-def evidence(column: Column) -> Evidence:
-    """Fractions are quantities. Whole numbers are classes, unless they look like ages or counts do."""
+def evidence(column: Column, among_others: bool = False) -> Evidence:
+    """Fractions are quantities. Whole numbers are classes, unless they look like ages, counts or pixels do."""
     if column.classes:
         return "classes"
+    # Alone, a column called y is the usual name of the labels.
+    is_coordinate = among_others and any(map(_COORDINATES.fullmatch, cells.words(column.name)))
+    named = is_coordinate or _names_a_quantity(column.name)
     if column.lines is None:
-        return _of_values(column)
+        return _of_values(column, named)
     texts = {cell for cell in set(column.cells) if not is_missing(cell)}
     if not texts or not all(isinstance(text, str) for text in texts):
         return "classes"
-    if _has_decimal_commas(texts) and not all(map(str.isdigit, map(cells.class_name, texts))):
-        return _of_commas(texts, column.name)
-    rows = [_row(text) for text in texts]
-    found = [row for row in rows if row]
-    widths = {len(row) for row in found}
-    if 2 * len(found) > len(rows) and any(value % 1 for row in found for value in row):
-        return "quantities"  # Reading them names the cells that are no numbers.
-    if len(found) == len(rows) and len(widths) == 1:
-        return _of_whole(np.array(found), column.name)
-    measured = sum(bool(_WITH_UNIT.fullmatch(text) or _GROUPED.fullmatch(text)) for text in texts)
-    return "quantities" if len(texts) > _FEW and 2 * measured > len(texts) else "classes"
+    if _has_decimal_commas(texts, column.name) and not all(map(str.isdigit, map(cells.class_name, texts))):
+        return _of_commas(texts, named)
+    rows = [row for text in texts if (row := _row(text))]
+    if 2 * len(rows) > len(texts):  # Reading them as numbers names the cells that are none.
+        if any(value % 1 for row in rows for value in row):
+            return "quantities"
+        if len(set(map(len, rows))) == 1:
+            return _of_whole(np.array(rows), column.name, named)
+    units = collections.Counter(match.groups() for match in map(_WITH_UNIT.fullmatch, texts) if match)
+    del units["", ""]
+    measured = max(units.values(), default=0) + sum(bool(_GROUPED.fullmatch(text)) for text in texts)
+    return "either" if len(texts) > (2 if named else _FEW) and 2 * measured > len(texts) else "classes"
 
 
 def is_missing(cell: Any) -> bool:
@@ -77,12 +98,13 @@ def read(origin: str, column: Column) -> np.ndarray:
     texts = {text for text in set(column.cells) if not is_missing(text)}
     commas = sorted(text for text in texts if isinstance(text, str) and "," in text)
     grouped = [text for text in texts if isinstance(text, str) and _GROUPED.fullmatch(text)]
-    if grouped or (commas and all(map(_MAYBE_GROUPED.fullmatch, commas))):
+    unclear = _has_decimal_commas(texts, column.name) and all(map(_MAYBE_GROUPED.fullmatch, commas))
+    if grouped or unclear:
         raise JaxresError(
             f"{origin} has numbers such as {min(grouped or commas)}, which may have a separator of thousands. "
             "Save them without one, and with a decimal point."
         )
-    decimal_comma = _has_decimal_commas(texts)
+    decimal_comma = _has_decimal_commas(texts, column.name)
     if decimal_comma:
         console.say(f"The commas in {origin} are decimal marks, as in {commas[0]}.")
     rows = {text: _row(str(text).replace(",", ".") if decimal_comma else str(text)) for text in texts}
@@ -107,59 +129,62 @@ def _row(text: str) -> list[float]:
     return [float(part) for part in parts] if all(map(_NUMBER.fullmatch, parts)) else []
 
 
-def _has_decimal_commas(texts: Collection[Any]) -> bool:
+def _has_decimal_commas(texts: Collection[Any], name: str) -> bool:
+    if _POINT_WORDS.intersection(cells.words(name)):
+        return False
     marked = [text for text in map(str, texts) if "," in text or "." in text]
     return bool(marked) and all(map(_WITH_COMMA.fullmatch, marked))
 
 
-def _of_commas(texts: Collection[str], name: str) -> Evidence:
+def _of_commas(texts: Collection[str], named: bool) -> Evidence:
     """`3,5` is a fraction in much of the world, but may also be the classes 3 and 5."""
     pairs = [(match[1], match[2]) for match in map(_WITH_COMMA.fullmatch, texts) if match]
     alone = {left for left, _ in pairs}.union(texts)
     never_classes = any(left == right or (right[0] == "0" and len(right) > 1) for left, right in pairs)
     unseen = len(pairs) > _FEW and 2 * sum(right not in alone for _, right in pairs) > len(pairs)
     ascending = all(int(left) < int(right) for left, right in pairs)
-    if (
-        never_classes
-        or _names_a_quantity(name)
-        or (unseen and not ascending)
-        or any(t[0] == "-" for t in texts)
-    ):
+    if never_classes or named or (unseen and not ascending) or any(t[0] == "-" for t in texts):
         return "quantities"
     return "classes" if ascending and not unseen else "either"
 
 
-def _of_values(column: Column) -> Evidence:
+def _of_values(column: Column, named: bool) -> Evidence:
     try:
         values = _as_array(column.cells)
     except (TypeError, ValueError):
         return "classes"
-    if any(isinstance(cell, str | bytes) for cell in itertools.islice(column.cells, 100)):
+    if any(
+        isinstance(cell, str | bytes) and not is_missing(cell) for cell in itertools.islice(column.cells, 100)
+    ):
         return "classes"  # A program that writes "1.5" as text means a name.
-    finite = values[np.isfinite(values)]
-    is_matrix = getattr(column.cells, "ndim", 1) == 2 and values.shape[1] > 1
-    if (finite % 1).any() or (is_matrix and not np.isin(finite, (0, 1)).all()):
+    rows = values.reshape(len(values), -1)
+    rows = rows[np.isfinite(rows).all(1)]
+    is_matrix = (
+        getattr(column.cells, "ndim", 1) == 2 and rows.shape[1] > 1
+    )  # A list of lists may list classes.
+    if (values[np.isfinite(values)] % 1).any() or (is_matrix and not np.isin(rows, (0, 1)).all()):
         return "quantities"
-    return _of_whole(finite, column.name)
+    return _of_whole(rows, column.name, named)
 
 
-def _of_whole(values: np.ndarray, name: str) -> Evidence:
-    distinct = np.unique(values)
+def _of_whole(rows: np.ndarray, name: str, named: bool) -> Evidence:
+    """`named` says that the name is that of a quantity. Rows of one length may be points, or each image's classes."""
+    distinct = np.unique(rows)
     if len(distinct) < 3 or _CLASS_WORDS.intersection(cells.words(name)):
         return "classes"
-    if _names_a_quantity(name):
-        return "either"
-    numbered = distinct[0] in (0, 1) and len(distinct) >= _DENSE * distinct[-1]
-    return "classes" if numbered or len(distinct) <= _FEW else "either"
+    numbered = rows.shape[1] == 1 and distinct[0] in (0, 1) and len(distinct) >= _DENSE * distinct[-1]
+    return "classes" if not named and (numbered or len(distinct) <= _FEW) else "either"
 
 
 def _names_a_quantity(name: str) -> bool:
     words = cells.words(name)
-    return bool(_QUANTITY_WORDS.intersection(words)) and not _CLASS_WORDS.intersection(words)
+    return bool((_QUANTITY_WORDS | _POINT_WORDS).intersection(words)) and not _CLASS_WORDS.intersection(words)
 
 
 def _as_array(values: Any) -> np.ndarray:
-    if isinstance(values, list | tuple):  # None and pandas' NA stand for a whole row.
-        shape = next((np.shape(value) for value in values if not cells.is_missing(value)), ())
-        values = [np.full(shape, np.nan) if cells.is_missing(value) else value for value in values]
+    if (
+        isinstance(values, list | tuple) or getattr(values, "dtype", None) == "O"
+    ):  # None stands for a whole row.
+        shape = next((np.shape(value) for value in values if not is_missing(value)), ())
+        values = [np.full(shape, np.nan) if is_missing(value) else value for value in values]
     return np.asarray(values, np.float64)

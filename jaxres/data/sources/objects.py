@@ -14,7 +14,7 @@ from jaxres.data.sources.columns import Column
 from jaxres.errors import JaxresError, some
 from jaxres.settings import DataOptions
 
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "x", "path"), ("label", "labels", "target", "y")
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "images", "img", "path", "x"), ("label", "labels", "target", "y")
 KINDS = (
     "Give a folder, a list file, tfds:NAME, (images, labels), an indexable set of (image, label), or an "
     "iterable of such batches."
@@ -42,15 +42,26 @@ def without_pandas(data: Any, options: DataOptions, usual: Sequence[str]) -> Any
     data = _plain(data)
     if not _is_columns(data):
         return data
-    if isinstance(data, Mapping):
-        named = options.label_column or [name for name in usual if name in data]
-        if lacking := [name for name in (*named, *filter(None, [options.path_column])) if name not in data]:
-            raise JaxresError(
-                f"The data has no column {some(lacking)}. It has {some(list(map(str, data)), 10)}."
-            )
-        data = {**data, "label": {name: data[name] for name in named}} if named else data
-        data = {**data, "image": data[options.path_column]} if options.path_column else data
-    return tuple(map(_plain, pair(data)))
+    if not isinstance(data, Mapping):
+        pictures, labels = data
+        if isinstance(getattr(labels, "name", None), str):  # A Series.
+            labels = {labels.name: labels}
+        return _plain(pictures), _plain(labels)
+    has_point = {"x", "y"} <= data.keys() and not data.keys().isdisjoint(_IMAGE_KEYS[:-1])
+    point = ["x", "y"] if has_point and data.keys().isdisjoint(_LABEL_KEYS[:-1]) else []
+    named = _chosen(data, options.label_column, usual) or point
+    if options.path_column:
+        data = {**data, "image": data[_chosen(data, [options.path_column], ())[0]]}
+    return pair({**data, "label": {name: data[name] for name in named}} if named else data)
+
+
+def _chosen(columns: Mapping[Any, Any], named: Sequence[str], usual: Sequence[str]) -> list[str]:
+    """The columns that the user named, or else those of the usual ones that are there."""
+    if lacking := [name for name in named if name not in columns]:
+        raise JaxresError(
+            f"The data has no column {some(lacking)}. It has {some(list(map(str, columns)), 10)}."
+        )
+    return list(named) or [name for name in usual if name in columns]
 
 
 def _plain(value: Any) -> Any:
@@ -66,7 +77,7 @@ def is_indexable(data: Any) -> bool:
     return _is_columns(data) or not len(data) or len(getattr(pair(data[0])[0], "shape", ())) < 4
 
 
-def read(data: Any) -> tuple[Dataset, list[Column]]:
+def read(data: Any, options: DataOptions, usual: Sequence[str]) -> tuple[Dataset, list[Column]]:
     """The images and the labels of a pair of arrays, or of an indexable set."""
     if _is_columns(data):
         pictures, given = pair(data)
@@ -77,6 +88,8 @@ def read(data: Any) -> tuple[Dataset, list[Column]]:
         given = {
             name: [own.get(name) for own in given] for name in dict.fromkeys(k for own in given for k in own)
         }
+    if isinstance(given, Mapping):
+        given = {name: given[name] for name in _chosen(given, options.label_column, usual) or given}
     named, classes = (given, []) if isinstance(given, Mapping) else ({"": given}, _class_names(data))
     for labels in named.values():
         if len(labels) != count:
@@ -85,10 +98,16 @@ def read(data: Any) -> tuple[Dataset, list[Column]]:
         raise JaxresError(f"The data is empty. {KINDS}")
     names = [f"image {index}" for index in range(count)]
     unlabelled = Dataset("the data", names, lambda name: _stored(picture(int(name[6:]))))
-    arrays = {
-        name: np.asarray(labels) if hasattr(labels, "shape") else labels for name, labels in named.items()
-    }
-    return unlabelled, [Column(str(name), labels, classes=classes) for name, labels in arrays.items()]
+    return unlabelled, [
+        Column(str(name), _unmasked(labels), classes=classes) for name, labels in named.items()
+    ]
+
+
+def _unmasked(labels: Any) -> Any:
+    """Any array as numpy's, with NaN for what a masked one hides."""
+    if np.ma.is_masked(labels):
+        return labels.astype(np.float64).filled(np.nan)
+    return np.asarray(labels) if hasattr(labels, "shape") else labels
 
 
 def channels_last(array: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ def open_data(data: Any, options: DataOptions, parser: Parser) -> Splits | Strea
         return {split: functools.partial(folders.read, part) for split, part in (parts or {"": path}).items()}
     data = objects.without_pandas(data, options, parser.usual_columns)
     if objects.is_indexable(data):
-        return {"": _given(parser.parse(*objects.read(data)))}
+        return {"": _given(parser.parse(*objects.read(data, options, parser.usual_columns)))}
     if isinstance(data, Iterable):
         return Stream(data, parser.kind_of_batch)
     raise JaxresError(f"Data cannot be a {type(data).__name__}. {objects.KINDS}")

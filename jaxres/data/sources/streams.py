@@ -21,7 +21,7 @@ class Stream:
     """A user's batches. One that can be iterated again, such as a list or a DataLoader, is repeated.
 
     Attributes:
-        first: the first batch, whose labels are `labels`.
+        first: the first batch.
         kind: the task that the labels are for. One-hot rows become class numbers.
         length: the number of batches in one pass, if that is known.
         encode: checks a batch's labels against the model, and returns them as the task takes them.
@@ -29,6 +29,7 @@ class Stream:
 
     origin = "the batches"
     location = None
+    is_geometric = False
 
     def __init__(self, batches: Iterable[Any], choose: Callable[[np.ndarray], str]) -> None:
         """`choose` gives the kind of the first batch's labels."""
@@ -46,8 +47,16 @@ class Stream:
             raise JaxresError("The iterator gives no batches. If it has been used before, make it anew.")
         self.kind = choose(_checked(first)["label"])
         self.first = self._taken(first)
-        self.labels = self.first["label"]
         self._pending: Iterator[Batch] = itertools.chain([self.first], map(self._taken, rest))
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Those that are known beforehand: all of a list's, and otherwise the first batch's."""
+        return np.concatenate([batch["label"] for batch in (self.once() if self.in_memory else [self.first])])
+
+    def sample_targets(self) -> Any:
+        """As `Dataset.sample_targets`."""
+        return self.encode(self.first["label"])
 
     def once(self) -> Iterator[Batch]:
         """A list from its start, and of anything else what is left of the first pass."""

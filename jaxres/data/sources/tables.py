@@ -262,7 +262,7 @@ def _label_columns(
         return {}, {i: header[i] for i in others}
     raise JaxresError(
         f"{path} has several columns that could be the labels: {some([header[i] or str(i + 1) for i in others], 10)}. "
-        "Name one or several with --label-column."
+        "Name one with --label-column, or several."
     )
 
 

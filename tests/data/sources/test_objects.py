@@ -76,7 +76,7 @@ def test_a_list_of_batches_repeats_and_an_iterator_ends_the_run(tiny, tmp_path):
     ("data", "options", "message"),
     [
         ((PIXELS, LABELS[1:]), {}, "24 images and 23 labels"),
-        ((PIXELS, LABELS / 3), {}, "fractions"),
+        ((PIXELS, np.where(LABELS, LABELS, np.nan)), {}, "Some labels are NaN"),
         ({"pictures": PIXELS}, {}, "Call them image and label"),
         ((PIXELS[:3], ["a", None, "b"]), {}, "images 1 have no label"),
         (Shuffling(), {}, "Pass val="),
