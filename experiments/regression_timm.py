@@ -1,6 +1,7 @@
 """.peers/bin/python experiments/regression_timm.py SOURCE TABLE RUN
 
-The recipe of a jaxres regression run, in timm and PyTorch. regression.py starts it.
+The recipe of a jaxres regression run, in timm and PyTorch. regression.py starts it. The head starts
+from the same values and the batches come in the same order, so that chance does not decide the comparison.
 """
 
 import csv
@@ -24,11 +25,10 @@ def read(table: pathlib.Path, split: str) -> tuple[Any, Any]:
 
 def main(source: str, table: str, run: str) -> None:
     recipe = json.loads(pathlib.Path(run, "run.json").read_text())["recipe"]
-    steps, size = recipe["steps"], recipe["batch_size"]
-    torch.manual_seed(recipe["seed"])
+    steps, size, seed = recipe["steps"], recipe["batch_size"], recipe["seed"]
     model = timm.create_model(f"hf-hub:{source}", pretrained=True, num_classes=1)
     model = model.to(memory_format=torch.channels_last)
-    torch.nn.init.normal_(model.fc.weight, std=0.01)
+    model.fc.weight.data[:] = torch.tensor(np.random.default_rng(seed).normal(0, 0.01, model.num_features))
     torch.nn.init.zeros_(model.fc.bias)
     mean, std = (255 * torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     groups = [
@@ -48,7 +48,10 @@ def main(source: str, table: str, run: str) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     images, labels = read(pathlib.Path(table), "train")
     centre, spread = labels.mean(), labels.std(correction=0)
-    order = torch.cat([torch.randperm(len(labels)) for _ in range(steps * size // len(labels) + 1)])
+    epochs = range(steps * size // len(labels) + 1)
+    order = torch.tensor(
+        np.concatenate([np.random.default_rng([seed, 0, n]).permutation(len(labels)) for n in epochs])
+    )
     for chosen in order.split(size)[:steps]:
         output = model((images[chosen] - mean) / std)[:, 0]
         torch.nn.functional.mse_loss(output, (labels[chosen] - centre) / spread).backward()

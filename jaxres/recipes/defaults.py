@@ -21,6 +21,8 @@ YIELDS_TO = {
 """A default that does not apply once the user has given this other option."""
 GEOMETRIC_LABELS = {"flip": False, "min_area": 1.0, "pad": 0}
 """A crop would change a size or a place, and a flip an angle or a side."""
+GEOMETRIC_RATE_FACTOR = 3
+"""A classifier's features have learned to ignore sizes, places and angles, so here they must move further."""
 WEIGHT_DECAY = {"l2": 1e-4, "decoupled": 0.01}
 
 SMALL_SIDE = 64

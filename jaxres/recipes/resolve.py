@@ -77,7 +77,7 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
         usual["min_area"] = 1.0
 
     values = {name: value for name, value in (usual | given).items() if value is not None}
-    values |= _optimizer(values, given, model, facts.scratch) | _crops(values, model, facts.scratch)
+    values |= _optimizer(values, given, model, facts) | _crops(values, model, facts.scratch)
     values |= {
         "teacher": "teacher" in values or bool(facts.after_a_cut),
         "metric": metrics.ranked(task.metrics, given.get("metric"))[0].key,
@@ -123,14 +123,14 @@ def _for_small_images(model: Model, facts: Facts) -> dict[str, Any]:
 
 
 def _optimizer(
-    values: Mapping[str, Any], given: Mapping[str, Any], model: Model, scratch: bool
+    values: Mapping[str, Any], given: Mapping[str, Any], model: Model, facts: Facts
 ) -> dict[str, Any]:
     name = values["optimizer"]
     if not isinstance(name, str):
         return {"optimizer": None}
     decay = values.get("decay") or ("l2" if name in ("sgd", "adam", "lars") else "decoupled")
     images = values["batch_size"] * values.get("accumulate", 1)
-    rate = values["lr"] if "lr" in values else _rate(name, model, images, scratch)
+    rate = values["lr"] if "lr" in values else _rate(name, model, images, facts)
     found = {"lr": rate, "decay": decay, "momentum_is_beta": "momentum" in given}
     found["schedule"] = values.get("schedule") or ("step" if values.get("milestones") else "cosine")
     found["weight_decay"] = values.get("weight_decay", defaults.WEIGHT_DECAY[decay])
@@ -141,13 +141,14 @@ def _optimizer(
     return found
 
 
-def _rate(optimizer: str, model: Model, images: int, scratch: bool) -> float:
+def _rate(optimizer: str, model: Model, images: int, facts: Facts) -> float:
     if optimizer in ("adam", "adamw"):
-        return 1e-3 if scratch else defaults.adam_rate(model)
+        factor = defaults.GEOMETRIC_RATE_FACTOR if facts.is_geometric else 1
+        return 1e-3 if facts.scratch else float(f"{factor * defaults.adam_rate(model):.1e}")
     if optimizer != "sgd":
         refusals.optimizer_by_name(optimizer)
         raise JaxresError(f"jaxres has no default rate for {optimizer}. Pass --lr.")
-    if not scratch:
+    if not facts.scratch:
         return 0.1 * images / 256 / 4
     # He et al. use 0.1 for batches of 128 on CIFAR and of 256 on ImageNet; the rate grows with the batch.
     return 0.1 * images / (128 if max(model.preprocessing.size) <= defaults.SMALL_SIDE else 256)

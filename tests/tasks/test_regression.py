@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import optax
 import pytest
-from helpers import swatches
+from helpers import support, swatches
 from helpers.support import QUICK, changed, command, gap, plain_model, refusal, tiny_model
 from onnx.reference import ReferenceEvaluator
 from sklearn import metrics
@@ -189,3 +189,9 @@ def test_a_users_task_gets_the_values_in_their_units_and_no_flips(run):
     )
     trained = jaxres.finetune(run.model, (PIXELS, KG), task=Absolute(), **QUICK)
     assert not json.loads(pathlib.Path(trained.out, "run.json").read_text())["recipe"]["flip"]
+
+
+def test_the_default_rate_is_three_times_a_classifiers_and_the_heads_is_the_same(tiny):
+    classes, numbers = (support.recipe(tiny, facts={"is_geometric": own}) for own in (False, True))
+    assert numbers.lr == pytest.approx(3 * classes.lr, rel=0.05)
+    assert numbers.lr * numbers.new_head_factor == pytest.approx(5e-3)
