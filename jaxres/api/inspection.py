@@ -1,5 +1,6 @@
 """What a checkpoint holds, without reading its tensors."""
 
+import dataclasses
 from typing import Any
 
 from jaxres import files, paths
@@ -23,6 +24,7 @@ def inspect(location: files.Location, hints: Hints) -> dict[str, Any]:
     facts |= {"lacking": source.lacking} if source.lacking else {}
     if graph is None or preprocessing is None:
         return facts | {"problem": source.problem}
+    facts |= {"heads": list(map(dataclasses.asdict, source.bundle.heads))} if source.bundle.heads else {}
     parts = weights.parts(graph, preprocessing.size)
     return facts | {
         "dialect": source.dialect,

@@ -96,7 +96,11 @@ def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
             ("input", facts["input"]),
         ]
         names = some([repr(name) for name in facts["classes"]], 3)
-        rows.append(("classes", f"{len(facts['classes']):,}: {names}" if names else "none: a backbone"))
+        heads = [
+            ("head", f"{h['name']} {h['kind']}, {h['size']:,}: {some(h['names'], 3)}".strip(" :"))
+            for h in facts.get("heads", ())
+        ]
+        rows += heads or [("classes", f"{len(facts['classes']):,}: {names}" if names else "none: a backbone")]
         rows += [("assumed", text) for text in facts["assumptions"]]
         rows += [("unused", some(facts["unused"], 3) + "; --tensors marks them" * (len(unused) > 3))] * bool(
             unused

@@ -119,6 +119,7 @@ def test_the_report_and_the_table_of_predictions_have_every_head(run, table, tmp
     (row,) = csv.DictReader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines())
     assert (float(row["weight kg_value"]), row["<tint>_label"]) == (pytest.approx(KG[1], abs=5), "cold")
     assert np.load(tmp_path / "f.npy").shape == (1, 16)
+    assert [head["name"] for head in command(capsys, "inspect", run.out)[0]["heads"]] == COLUMNS
 
 
 def test_a_run_of_several_heads_resumes_exactly(tiny, table, tmp_path):

@@ -29,7 +29,6 @@ class Stream:
 
     origin = "the batches"
     location = None
-    is_geometric = False
 
     def __init__(self, batches: Iterable[Any], choose: Callable[[np.ndarray], str]) -> None:
         """`choose` gives the kind of the first batch's labels."""
@@ -48,6 +47,11 @@ class Stream:
         self.kind = choose(_checked(first)["label"])
         self.first = self._taken(first)
         self._pending: Iterator[Batch] = itertools.chain([self.first], map(self._taken, rest))
+
+    @property
+    def is_geometric(self) -> bool:
+        """As `Dataset.is_geometric`."""
+        return self.kind == "regression"
 
     @property
     def labels(self) -> np.ndarray:
