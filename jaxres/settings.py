@@ -176,6 +176,9 @@ class DataOptions(Settings):
     label_column: Annotated[tuple[str, ...], BeforeValidator(_columns)] = option(
         (), "NAME", "the column with the labels, or several to learn them all at once"
     )
+    group_column: str | None = option(
+        None, "NAME", "the column of groups, such as patients, that stay on one side of the hold-out; or none"
+    )
     task: TaskOption = option(
         None,
         "KIND",

@@ -14,7 +14,8 @@ from jaxres.model import Model
 
 MANIFEST = "run.json"
 REVIEW, REPORT, EVENTS = "review.json", "report.html", "tensorboard"
-_RECORDS = ("metrics.jsonl", "steps.jsonl", REVIEW, REPORT, EVENTS)
+SPLIT = "split.csv"
+_RECORDS = ("metrics.jsonl", "steps.jsonl", SPLIT, REVIEW, REPORT, EVENTS)
 NAMES = ("result.json", "best", "last", "checkpoints", *_RECORDS, MANIFEST)
 
 

@@ -27,6 +27,8 @@ class Dataset:
         fetch: gives the image of a name.
         labels: an array with a row for each image.
         classes: the class names, if the labels are classes.
+        groups: if some images belong together, as those of one patient do, a text for each image that names its
+            group. It is empty for an image in no group, and means the same in every part of the data.
     """
 
     origin: str
@@ -34,6 +36,7 @@ class Dataset:
     fetch: Callable[[str], Stored]
     labels: Any = None
     classes: list[str] = dataclasses.field(default_factory=list)
+    groups: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -72,9 +75,8 @@ class Dataset:
     def take(self, chosen: np.ndarray) -> Self:
         """The images for which a boolean mask is true."""
         names = [self.names[index] for index in np.flatnonzero(chosen).tolist()]
-        return dataclasses.replace(
-            self, names=names, labels=None if self.labels is None else self.labels[chosen]
-        )
+        labels, groups = (None if rows is None else rows[chosen] for rows in (self.labels, self.groups))
+        return dataclasses.replace(self, names=names, labels=labels, groups=groups)
 
     def contents(self) -> list[Any]:
         """The texts and arrays that tell this set from another, without reading its images."""
