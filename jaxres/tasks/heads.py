@@ -37,7 +37,9 @@ class Columns(Dataset):
     def of(cls, images: Dataset, parts: Mapping[str, Dataset], known: Mapping[str, np.ndarray]) -> "Columns":
         """`known` has, for each column, a mask of the images that are in its part."""
         places = {name: np.where(mask, np.cumsum(mask) - 1, -1) for name, mask in known.items()}
-        return cls(images.origin, images.names, images.fetch, parts=parts, places=places)
+        return cls(
+            images.origin, images.names, images.fetch, parts=parts, places=places, groups=images.groups
+        )
 
     @property
     def kind(self) -> str:

@@ -53,6 +53,16 @@ class LabelParser:
             self.options.task is None and bool(self.options.multi_label)
         )
 
+    @property
+    def is_for_validation(self) -> bool:
+        """Whether this is `--val`, read after the training data."""
+        return self.train is not None
+
+    @property
+    def knows_task(self) -> bool:
+        """Whether the options, the training data or a trained model say what the labels are for."""
+        return self.model is not None or self._given_kind("") is not None
+
     def parse(self, images: Dataset, columns: list[Column]) -> Dataset:
         """The images with these labels."""
         if isinstance(asked := self.options.task, Mapping) and not self.train:

@@ -59,7 +59,12 @@ class Measured(Dataset):
             for place in range(part.shape[1])
         ]
         return cls(
-            images.origin, images.names, images.fetch, labels, columns=tuple(named) if columns[0].name else ()
+            images.origin,
+            images.names,
+            images.fetch,
+            labels,
+            columns=tuple(named) if columns[0].name else (),
+            groups=images.groups,
         )
 
     @property

@@ -19,6 +19,10 @@ Cell = str | tuple[str, ...]
 
 _BLANK = {"", "#n/a", "n/a", "nan", "<na>", "null", "\\n"}
 _LISTED = re.compile(r"[\[({].*[\])}]", re.DOTALL)
+FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True) | dict.fromkeys(
+    ("0", "0.0", "0,0", "-1", "-1.0", "-1,0", "false", "no"), False
+)
+"""What a column for one class holds."""
 _FLAG = re.compile(r"(-1|0|1)(\.0*)?")
 
 
@@ -43,6 +47,11 @@ def is_number_or_flag(text: str) -> bool:
     return bool(re.fullmatch(r"[+-]?\d+([.,]0+)?|true|false|yes|no", text, re.IGNORECASE))
 
 
+def are_flags(column: Collection[Cell]) -> bool:
+    """Whether all cells are empty, or say yes or no."""
+    return all(isinstance(cell, str) and (is_blank(cell) or cell.casefold() in FLAGS) for cell in column)
+
+
 def words(name: str) -> list[str]:
     """The words of a column's name, in lower case."""
     return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
@@ -61,7 +70,9 @@ def classified(images: Dataset, column: Column, several: bool | None, known: Col
         labels, classes = _of_values(column.cells, list(column.classes))
     else:
         labels, classes = _of_texts(images.origin, column, several, known)
-    return Classified(images.origin, images.names, images.fetch, labels, classes, declared=True)
+    return Classified(
+        images.origin, images.names, images.fetch, labels, classes, declared=True, groups=images.groups
+    )
 
 
 def _of_values(given: Any, known: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -181,4 +192,4 @@ def _items(inside: str) -> list[str]:
 
 def class_name(label: str) -> str:
     """A spreadsheet or pandas writes the class 3 as 3.0, or as 3,0."""
-    return unicodedata.normalize("NFC", re.sub(r"^(\d+)[.,]0+$", r"\1", label))
+    return unicodedata.normalize("NFC", re.sub(r"^(-?\d+)[.,]0+$", r"\1", label))

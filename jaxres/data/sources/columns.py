@@ -50,6 +50,14 @@ class Parser(Protocol):
     def are_flags(self) -> bool:
         """Whether several label columns are the classes of one multi-label task."""
 
+    @property
+    def is_for_validation(self) -> bool:
+        """Whether this is `--val`, read after the training data."""
+
+    @property
+    def knows_task(self) -> bool:
+        """Whether the options, the training data or a trained model say what the labels are for."""
+
     def parse(self, images: Dataset, columns: list[Column]) -> Dataset:
         """The images with these labels."""
 

@@ -176,7 +176,7 @@ def test_a_column_of_splits_parts_the_list(read):
         ("path,breed,colour\ncats/1.jpg,a,b\n", {"label_column": "color"}, "Did you mean 'colour'"),
         ("cats/1.jpg,a\ncats/a b.JPG,\ndögs/2.png,b\n", {}, "one label on line 2"),
         ("cats/1.jpg,a\ncats/a b.JPG,#N/A\ndögs/2.png,b\n", {}, "one label on line 2"),
-        ('cats/1.jpg,a\ncats/a b.JPG,"a\ndögs/2.png,b\n', {}, "label on line 2 of"),
+        ('cats/1.jpg,a\ncats/a b.JPG,"a\ndögs/2.png,b\n', {}, "cell on line 2 of"),
         ("cats/1.jpg,a\ncats/a b.JPG,a,b\ndögs/2.png,b\n", {}, "Lines 2 "),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0", {}, "list.txt"),
     ],

@@ -1,0 +1,139 @@
+"""The columns that say which images belong together, such as those of one patient."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxres.data import account
+from jaxres.data.sources import cells, numbers
+from jaxres.data.sources.columns import Column
+from jaxres.data.sources.table import Table, plain
+from jaxres.errors import JaxresError
+
+_PEOPLE = ("patient", "participant", "donor")
+_KINDS = (
+    *_PEOPLE,
+    *("subject", "person", "individual", "animal", "case", "lesion", "specimen", "slide", "study", "exam"),
+    *("series", "scan", "session", "video", "sequence", "scene", "group"),
+)
+"""The wider groups come first."""
+_NAME = re.compile(
+    r"(?:.*?(?P<kind>{0})(?:instance)?(?:id|uid|uuid|identifier|no|nr|num|number|code|name)|id(?P<last>{0})"
+    r"|(?P<bare>{0}))".format("|".join(_KINDS))
+)
+_UNKNOWN = {"unknown", "-1"}
+_MOST_KINDS = 10
+"""Up to this many words under a name such as `lesion` or `subject` are kinds of thing, and not single ones."""
+
+
+def find(table: Table, free: Sequence[int], given: str | None, required: bool) -> list[int]:
+    """The column that `--group-column` names, or else those of the free ones that clearly name groups.
+
+    Args:
+        table: the data.
+        free: the columns that have no other use.
+        given: the option.
+        required: it is an error if the table lacks the given column.
+    """
+    if given and given.casefold() == "none":
+        return []
+    if given:
+        there = required or plain(given) in table.names
+        return [table.find(given, "--group-column")] if there else []
+    found = {}
+    for place in free:
+        if not (match := _NAME.fullmatch(table.names[place].replace(" ", ""))):
+            continue
+        values = [value for value in table.values(place) if isinstance(value, str) and not _is_unknown(value)]
+        numbered = len(values) > 2 and all(re.search(r"\d", value) for value in values)
+        are_ids = not match["bare"] or match["bare"] in _PEOPLE or numbered or len(values) > _MOST_KINDS
+        if values and are_ids:
+            found[place] = _KINDS.index(match["kind"] or match["last"] or match["bare"])
+    return sorted(found, key=found.__getitem__)
+
+
+def read(
+    table: Table, places: list[int], labels: Sequence[Sequence[object]], given: bool
+) -> np.ndarray | None:
+    """Each row's group, or "". Rows that share a value in any of the columns are in one group."""
+    if not given:
+        places = [place for place in places if _parts_the_set(table, place, labels)]
+    if not places:
+        return None
+    columns = [_numbered(table, place) for place in places]
+    groups = columns[0][0][columns[0][1]] if len(places) == 1 else _joined(table, places, columns)
+    sizes = np.unique(groups[groups != ""], return_counts=True)[1]
+    if sizes.max(initial=0) > 1 or given:
+        account.note(
+            "Groups",
+            f"images that share their {' or '.join(map(table.title, places))} belong together: {len(sizes):,} groups "
+            f"of up to {sizes.max(initial=0):,}{'' if given else ' (--group-column none turns this off)'}",
+        )
+    return groups
+
+
+def _is_unknown(cell: object) -> bool:
+    return numbers.is_missing(cell) or str(cell).casefold() in _UNKNOWN
+
+
+def _parts_the_set(table: Table, place: int, labels: Sequence[Sequence[object]]) -> bool:
+    """Whether a hold-out can follow these groups. It cannot if they are the classes, as in telling faces apart."""
+    count = len(table.values(place))
+    if count == 1:
+        return False
+    for own in labels:
+        are_classes = count == len(set(own)) == len(set(zip(own, table.columns[place], strict=True)))
+        # Each patient may well have a measurement of their own.
+        if are_classes and count < len(own) and numbers.evidence(Column("", own, table.lines)) == "classes":
+            account.note(
+                "Groups",
+                f"none by {table.title(place)}, as each is a class of its own (--group-column keeps them together)",
+            )
+            return False
+    return True
+
+
+def _numbered(table: Table, place: int) -> tuple[np.ndarray, np.ndarray]:
+    """A column's groups in sorted order, starting with "" for none, and each row's place among them."""
+    spelled = {
+        cell: "" if _is_unknown(cell) else cells.class_name(str(cell)).casefold()
+        for cell in table.values(place)
+    }
+    names = sorted({"", *spelled.values()})
+    numbers_of = dict(zip(names, range(len(names)), strict=True))
+    of_cell = {cell: numbers_of[name] for cell, name in spelled.items()}
+    return np.array(names), np.fromiter(map(of_cell.__getitem__, table.columns[place]), int, len(table.lines))
+
+
+def _joined(table: Table, places: list[int], columns: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Each group is called by its first value in the widest column, so that another table calls it the same."""
+    from scipy import sparse
+
+    names = np.concatenate(
+        [columns[0][0]]
+        + [
+            np.char.add(f"{table.names[place]} ", own)
+            for place, (own, _) in zip(places[1:], columns[1:], strict=True)
+        ]
+    )
+    rows, starts = len(table.lines), np.cumsum([0, *(len(own) for own, _ in columns)])
+    # A graph of the values and, after them, the rows. Each row is linked to its values.
+    links = np.concatenate(
+        [
+            np.stack([len(names) + np.flatnonzero(codes), start + codes[codes > 0]])
+            for start, (_, codes) in zip(starts, columns, strict=False)
+        ],
+        axis=1,
+    )
+    graph = sparse.coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(len(names) + rows,) * 2)
+    components = sparse.csgraph.connected_components(graph, directed=False)[1]
+    firsts = np.unique(components, return_index=True)[1][components[len(names) :]]
+    largest = np.bincount(firsts).max()
+    if 2 * largest > rows and largest > min(np.bincount(codes)[1:].max() for _, codes in columns):
+        raise JaxresError(
+            f"{table.titles(places)} in {table.origin} all name groups, and together they join {largest:,} of the "
+            f"{rows:,} images into one. Name the one that must stay on one side with --group-column, or give it none."
+        )
+    groups: np.ndarray = names[np.where(firsts < len(names), firsts, 0)]
+    return groups
