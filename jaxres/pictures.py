@@ -3,14 +3,26 @@
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from jaxres import ranges
 
-def from_picture(image: Image.Image, raw: bool) -> np.ndarray:
-    """The picture, upright, and on white where it is transparent."""
+
+def upright(image: Image.Image) -> Image.Image:
+    """The picture, turned as its EXIF tag says."""
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        return _scaled(np.asarray(image), 1 if image.mode == "F" else 65535, raw)
+    is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    return ImageOps.exif_transpose(image) if is_turned else image
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether Pillow holds it in more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def from_picture(image: Image.Image, raw: bool, within: ranges.Range | None = None) -> np.ndarray:
+    """The picture, upright, and on white where it is transparent. `within` is as for `from_array`."""
+    image = upright(image)
+    if is_deep(image):
+        return from_array(np.asarray(image), raw, within)
     if raw and image.mode not in ("1", "P", "PA"):
         return np.atleast_3d(np.asarray(image))
     if image.has_transparency_data:
@@ -18,20 +30,13 @@ def from_picture(image: Image.Image, raw: bool) -> np.ndarray:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def from_array(array: np.ndarray, raw: bool) -> np.ndarray:
-    """White is 1 for floats, 65535 for uint16, and 255 for other integers."""
-    sixteen_bits = (array.dtype.kind, array.dtype.itemsize) == ("u", 2)
-    return _scaled(array, 1 if array.dtype.kind in "fb" else 65535 if sixteen_bits else 255, raw)
-
-
-def _scaled(array: np.ndarray, white: int, raw: bool) -> np.ndarray:
+def from_array(array: np.ndarray, raw: bool, within: ranges.Range | None = None) -> np.ndarray:
+    """Unless it is uint8, the array is scaled from the range `within`, or else from the one that it shows."""
     if array.ndim not in (2, 3) or not array.size:
         raise ValueError(f"its shape is {array.shape}, not height x width x bands")
-    if array.dtype != np.uint8:
-        if not 0 <= array.min() <= array.max() <= white:
-            raise ValueError(f"its {array.dtype} values lie outside 0 to {white}")
-        array = np.round(array * (255 / white)).astype(np.uint8)
-    array = np.atleast_3d(array)
+    if array.dtype.kind not in "iufb":
+        raise ValueError(f"its values are {array.dtype}, not real numbers")
+    array = np.atleast_3d(ranges.scaled(array, within))
     if not raw and array.shape[2] not in (1, 3):
         raise ValueError(f"it has {array.shape[2]} bands, which needs --in-channels {array.shape[2]}")
     return array.repeat(3, axis=2) if array.shape[2] == 1 and not raw else array

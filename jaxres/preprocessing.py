@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from jaxres import pictures
+from jaxres import pictures, ranges
 from jaxres.errors import JaxresError
 from jaxres.settings import Channels, Interpolation
 
@@ -16,6 +16,7 @@ Box = tuple[float, float, float, float]
 
 NORMALIZATION = ("mean", "std", "mean_image", "standardize", "channels")
 GEOMETRY = ("size", "crop", "keep_sized", "squash", "crop_rounding", "interpolation")
+RANGE = ("pixel_range", "windowed")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +34,8 @@ class Preprocessing:
         mean_image: height x width x channels, subtracted in place of `mean`.
         standardize: use each image's own mean and deviation in place of all three.
         channels: "rgb", "bgr", "gray", or "raw" for the bands as the file stores them.
+        pixel_range: the values of black and white in images that are not 8-bit, if that is known.
+        windowed: the user chose that range, so values outside it are meant to be clipped.
     """
 
     size: tuple[int, int] = (224, 224)
@@ -46,8 +49,14 @@ class Preprocessing:
     mean_image: Any = dataclasses.field(default=None, repr=False)
     standardize: bool = False
     channels: Channels = "rgb"
+    pixel_range: ranges.Range | None = None
+    windowed: bool = False
 
     def __post_init__(self) -> None:
+        if self.pixel_range and not -math.inf < self.pixel_range[0] < self.pixel_range[1] < math.inf:
+            raise JaxresError(
+                f"The pixel range is {ranges.text(self.pixel_range)}. Give the lower value first."
+            )
         expected = {"rgb": 3, "bgr": 3, "gray": 1}.get(self.channels, len(self.mean))
         if not len(self.mean) == len(self.std) == expected:
             raise JaxresError(
@@ -61,7 +70,7 @@ class Preprocessing:
             )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Preprocessing) and self.agrees(other, NORMALIZATION + GEOMETRY)
+        return isinstance(other, Preprocessing) and self.agrees(other, NORMALIZATION + GEOMETRY + RANGE)
 
     def __hash__(self) -> int:
         return hash((self.size, self.mean, self.std))
@@ -73,7 +82,8 @@ class Preprocessing:
         mean = "a mean image" if self.mean_image is not None else f"mean {numbers(self.mean)}"
         scaling = "each image standardised" if self.standardize else f"{mean}, std {numbers(self.std)}"
         size = f"{self.size[0]}x{self.size[1]}"
-        return f"{size} {self.channels}, crop {self.crop:g}, {self.interpolation}, {scaling}"
+        within = f", pixel range {ranges.text(self.pixel_range)}" if self.pixel_range else ""
+        return f"{size} {self.channels}, crop {self.crop:g}, {self.interpolation}, {scaling}{within}"
 
     def agrees(self, other: "Preprocessing", fields: tuple[str, ...]) -> bool:
         """Whether these fields are equal in both."""
@@ -115,13 +125,22 @@ class Preprocessing:
     def to_bands(self, pixels: Any) -> np.ndarray:
         """Checks one image, and returns it as uint8 height x width x `bands`, in RGB order."""
         if isinstance(pixels, Image.Image):
-            pixels = pictures.from_picture(pixels, self.channels == "raw")
+            pixels = pictures.from_picture(pixels, self.channels == "raw", self.pixel_range)
         pixels = np.asarray(pixels)
+        if self.pixel_range and pixels.dtype.kind in "iuf" and pixels.dtype != np.uint8 and pixels.size:
+            span = ranges.span([ranges.Extent.of(pixels)])
+            is_fraction = 0 < span[1] <= 1 and pixels.dtype.kind == "f" and self.pixel_range[1] >= 255
+            if not self.windowed and (is_fraction or ranges.exceeds(span, self.pixel_range)):
+                raise JaxresError(
+                    f"The image goes from {ranges.text(span)}, and the model's pixels from "
+                    f"{ranges.text(self.pixel_range)}. Load the model with the image's pixel_range=(LOW, HIGH)."
+                )
+            pixels = ranges.scaled(pixels, self.pixel_range)
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or not pixels.size:
             raise JaxresError(
                 f"An image must be uint8, height x width x channels, not {pixels.dtype} {pixels.shape}. "
-                "Pass a list of images as jaxres.read_image returns them."
+                "Pass a list of images as jaxres.read_image returns them, or give the model a pixel_range."
             )
         if (pixels.shape[2], self.channels) == (3, "gray"):
             return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jaxres.errors import JaxresError, suggestion
 
@@ -59,6 +59,12 @@ def _pair(value: Any) -> Any:
     return values * 2 if len(values) == 1 else values
 
 
+def _black_and_white(values: tuple[float, ...]) -> tuple[float, ...]:
+    if len(values) != 2 or values[0] >= values[1]:
+        raise ValueError("give the value of black and then the higher one of white, such as 0 4095")
+    return values
+
+
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Listed = BeforeValidator(_listed)
 Rules = BeforeValidator(rules)
@@ -72,6 +78,7 @@ Whole = Annotated[int, Field(ge=0)]
 Count = Annotated[int, Field(gt=0)]
 Side = Annotated[int, Field(gt=0, le=16384)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_pair)]
+PixelRange = Annotated[tuple[pydantic.FiniteFloat, ...], Listed, AfterValidator(_black_and_white)]
 Precision = Annotated[Literal["auto", "float32", "bfloat16", "float16"], LowerCase]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["rgb", "bgr", "gray", "raw"]
@@ -148,6 +155,9 @@ class Hints(Settings):
     channels: Annotated[Channels, LowerCase] | None = option(
         None, "rgb|bgr", "the model's channel order; also gray, or raw for the file's own bands"
     )
+    pixel_range: PixelRange | None = option(
+        None, "LOW HIGH", "black and white in images that are not 8-bit (default: the model's, or the data's)"
+    )
     size: Size | None = option(None, "PX", "input size: one number, or HEIGHTxWIDTH")
     crop: Annotated[float, Field(ge=0.1, le=1)] | None = option(
         None, "FRACTION", "share of the short side that the centre crop keeps"
@@ -186,6 +196,11 @@ class DataOptions(Settings):
     )
     multi_label: bool | None = option(
         None, "", "an image has any number of classes (default: as the data shows)"
+    )
+    ignore_label: Annotated[tuple[str, ...], BeforeValidator(_columns)] = option(
+        (),
+        "VALUE",
+        "in masks: a value, a #rrggbb colour or a class whose pixels are unlabelled, as CamVid's 11",
     )
     skip_missing: bool = option(False, "", "leave out listed files that do not exist")
 

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from jaxres import console, files, settings
-from jaxres.api import datasets, start
+from jaxres.api import datasets, pixels, start
 from jaxres.architectures import catalog
 from jaxres.errors import JaxresError
 from jaxres.model import Model
@@ -97,6 +97,7 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> Ru
             base, model, new_head = (start.from_scratch if scratch else start.from_source)(
                 source, train, options
             )
+        model = pixels.for_data(model, train, val, adapts=True, resumes=None if options.overwrite else folder)
         weights, task = identity.of_weights(base, train.classes), choosing.of_model(model, options.task)
         train, val = datasets.for_task(task, model, train, val)
         flags = {"model" if scratch else "from": source, "out": str(folder)} | options.given

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxres import backends, cache, console, files, settings
-from jaxres.api import models
-from jaxres.data import images, loader
+from jaxres import backends, cache, console, files, ranges, settings
+from jaxres.api import collisions, models, pixels
+from jaxres.data import account, images, loader
 from jaxres.data.reader import Reader
 from jaxres.data.sources import folders
 from jaxres.errors import JaxresError
@@ -32,7 +32,7 @@ def predict(
 
     Args:
         source: a model or any SOURCE.
-        images: a file, a folder, a uint8 array, a Pillow image, or a list of those.
+        images: a file, a folder, an array of pixels, a Pillow image, or a list of those.
         quiet: print no progress or notices.
         **options: every flag of `jaxres predict`, such as `top_k`, `csv`, `features` and the hints; and a
             `task` of your own.
@@ -65,18 +65,26 @@ def predictions(
                 backends.prepare_process()
             stack.enter_context(backends.reusing_memory())
         stack.enter_context(cache.programs())
+        written = {"--csv": wanted.csv, "--features": wanted.features}
+        read = [source, options.get("classes"), options.get("mean_image"), options.get("prototxt"), *items]
+        collisions.refuse(written.items(), read)
         table = wanted.csv and stack.enter_context(outputs.table(files.locate(wanted.csv), wanted.overwrite))
         matrix = wanted.features and stack.enter_context(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)
         )
         model = models.checked(models.as_model(source, Hints.of(options)))
         model = choosing.marked(model, own and settings.check(settings.TaskOption, own, "task"))
+        with account.gathering():
+            model = pixels.for_images(model, items)
         task = choosing.of_model(model, own)
         refusals.unsupported(wanted.given, task.unsupported, task.gives)
         out = wanted.out or ("predictions" if as_command and task.files else None)
         places = (
             outputs.picture_paths(items, files.locate(out), task.files, wanted.overwrite) if out else None
         )
+        if places:
+            drawn = {os.fspath(path): f"the {name}" for own in places for name, path in own.items()}
+            collisions.refuse([*written.items(), *((name, path) for path, name in drawn.items())], read)
 
         size, done = task.batch_size(model, min(how.batch_size, len(items))), 0
         show = stack.enter_context(console.progress("Predicting", len(items)))
@@ -113,9 +121,9 @@ def _outputs(
     add_features: Callable[..., None] | None,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The index and the logits of each image that can be read. A backbone's logits are empty."""
-    for indices, pixels in _batches(items, model, size):
+    for indices, fitted in _batches(items, model, size):
         batch = model.preprocessing.normalize(
-            np.pad(np.stack(pixels), ((0, size - len(pixels)), *[(0, 0)] * 3))
+            np.pad(np.stack(fitted), ((0, size - len(fitted)), *[(0, 0)] * 3))
         )
         if layer and add_features:
             found = model.features(batch, [layer, "logits"] if model.num_classes else [layer], precision)
@@ -128,8 +136,13 @@ def _outputs(
 
 def _pixels(model: Model, item: Any) -> np.ndarray:
     """An image at its own size."""
-    raw = model.preprocessing.channels == "raw"
-    return model.preprocessing.to_bands(images.read_image(item, raw) if isinstance(item, str) else item)
+    preprocessing = model.preprocessing
+    if isinstance(item, str):
+        data, raw = images.read_bytes(files.locate(item)), preprocessing.channels == "raw"
+        item = images.decode(data, item, raw, pixel_range=preprocessing.pixel_range)
+    elif preprocessing.pixel_range and isinstance(item, np.ndarray | jax.Array):
+        item = ranges.scaled(np.asarray(item), preprocessing.pixel_range)
+    return preprocessing.to_bands(item)
 
 
 def _layer(model: Model, wanted: Predicting) -> str | None:
@@ -175,21 +188,20 @@ def _batches(items: list[Any], model: Model, size: int) -> Iterator[tuple[list[i
     reader = Reader(lambda name: images.read_bytes(files.locate(name)), model.preprocessing)
 
     def fitted(index: int) -> np.ndarray | None:
-        return (
-            reader(items[index]) if isinstance(items[index], str) else model.preprocessing.fit(items[index])
-        )
+        item = items[index]
+        return reader(item) if isinstance(item, str) else model.preprocessing.fit(_pixels(model, item))
 
-    indices, pixels, found = [], [], False
+    indices, batch, found = [], [], False
     with contextlib.closing(loader.parallel(fitted, range(len(items)))) as stream:
         for index, image in enumerate(stream):
             if image is not None:
                 indices.append(index)
-                pixels.append(image)
+                batch.append(image)
                 found = True
-            if len(pixels) == size or (pixels and index == len(items) - 1):
+            if len(batch) == size or (batch and index == len(items) - 1):
                 reader.report()
-                yield indices, pixels
-                indices, pixels = [], []
+                yield indices, batch
+                indices, batch = [], []
     if not found:
         raise images.BadImageError(items[0], reader.broken[items[0]])
     reader.report()

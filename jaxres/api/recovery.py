@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxres import files, settings
-from jaxres.api import comparison, datasets, scoring, start
+from jaxres.api import comparison, datasets, pixels, scoring, start
 from jaxres.checkpoint import destination, run_folder
 from jaxres.data import loader
 from jaxres.data.sources.streams import Stream
@@ -91,6 +91,7 @@ class Recovery:
     ) -> "Recovery":
         """Opens the data, whose classes must be the model's."""
         train, val = datasets.for_training(data, options, LabelParser(options, model=model))
+        model = pixels.for_data(model, train, val, resumes=None if options.overwrite else folder)
         model = choosing.adopted(model, train, options.task, name_classes=True)
         task = choosing.of_model(model, options.task)
         return cls(model, task, *datasets.for_task(task, model, train, val), options, about, folder, began)
@@ -105,11 +106,11 @@ class Recovery:
         reader = train.reader(preprocessing)
         order = np.random.default_rng(self.options.seed).permutation(len(train))[: size * _BATCHES]
         read = loader.parallel(lambda i: reader(train.names[order[i]]), range(len(order)))
-        pixels = [image[..., : preprocessing.bands] for image in read if image is not None]
-        if not pixels:
+        images = [image[..., : preprocessing.bands] for image in read if image is not None]
+        if not images:
             raise JaxresError(f"None of the images in {train.origin} can be read. Copy them again.")
-        size = min(size, len(pixels))
-        return [np.stack(pixels[start : start + size]) for start in range(0, len(pixels) - size + 1, size)]
+        size = min(size, len(images))
+        return [np.stack(images[start : start + size]) for start in range(0, len(images) - size + 1, size)]
 
     def score(self, model: Model) -> dict[str, Any]:
         """A model's scores on the validation set."""

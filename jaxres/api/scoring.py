@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from jaxres import backends, cache, console, files, settings
-from jaxres.api import datasets, models
+from jaxres.api import datasets, models, pixels
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data import passes
 from jaxres.data.sources.streams import Stream
@@ -45,7 +45,7 @@ def score(
     with console.quiet(not hosts.is_first()), hosts.explaining_failures(), cache.programs():
         model, where = models.checked(models.as_model(source, Hints.of(options))), DataOptions.of(options)
         found = datasets.for_scoring(data, LabelParser(where, model=model))
-        model = choosing.adopted(model, found, where.task)
+        model = choosing.adopted(pixels.for_data(model, found), found, where.task)
         task = choosing.of_model(model, where.task)
         _say_if_trained_on(source, found)
         whole, result = scored(model, task, choosing.for_task(found, task, model), Inference.of(options))

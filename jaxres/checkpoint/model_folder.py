@@ -14,7 +14,7 @@ from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
 from jaxres.graph.graph import Graph
 from jaxres.model import Head, Model
-from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
+from jaxres.preprocessing import GEOMETRY, NORMALIZATION, RANGE, Preprocessing
 from jaxres.surgery import trees
 from jaxres.surgery.tensors import Bundle
 
@@ -51,6 +51,7 @@ def holds_model(folder: files.Path) -> bool:
 def describe(model: Model) -> dict[str, Any]:
     """Everything but a model's arrays, as plain data."""
     fields = [name for name in GEOMETRY + NORMALIZATION if name != "mean_image"]
+    fields += RANGE if model.preprocessing.pixel_range else ()
     return {
         "classes": None if model.classes is None else list(model.classes),
         "multi_label": model.multi_label,

@@ -99,6 +99,8 @@ def _flags(group: type[settings.Settings], scratch: bool) -> Iterator[Argument]:
         more: dict[str, Any] = {"metavar": field.title}
         if bool in kinds:
             more = {"action": "store_true" if default is False else argparse.BooleanOptionalAction}
+        elif name == "pixel_range":
+            more = {"nargs": 2, "metavar": tuple(str(field.title).split())}
         elif kinds & {dict, ...}:
             more |= {"nargs": "+", "action": "extend"}
         yield settings.flag(name), more | {"help": description}

@@ -36,7 +36,7 @@ class MaskReader(Reader):
 
     def _read(self, name: str) -> tuple[np.ndarray, int, int]:
         data, mask = self._fetch(name), self._mask(name)
-        decoded = images.decode(data, name, self.preprocessing.channels == "raw")
+        decoded = self._decode(data, name)
         if decoded.shape[:2] != mask.shape:
             raise JaxresError(
                 f"{name} is {decoded.shape[0]}x{decoded.shape[1]} and its mask {mask.shape[0]}x{mask.shape[1]}. "

@@ -88,9 +88,13 @@ class Reader:
 
     def _read(self, name: str) -> tuple[np.ndarray, int, int]:
         data = self._fetch(name)
-        decoded = images.decode(data, name, self.preprocessing.channels == "raw", self._short_side)
+        decoded = self._decode(data, name)
         checksum = zlib.crc32(data if isinstance(data, bytes) else decoded.tobytes())
         return self._prepare(decoded, name), checksum, min(decoded.shape[:2])
+
+    def _decode(self, data: images.Stored, name: str) -> np.ndarray:
+        raw, within = self.preprocessing.channels == "raw", self.preprocessing.pixel_range
+        return images.decode(data, name, raw, self._short_side, within)
 
     def _prepare(self, pixels: np.ndarray, name: str) -> np.ndarray:
         try:

@@ -38,6 +38,8 @@ def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
     if hints.mean_image:
         bgr = (hints.channels or stated.channels) == "bgr"
         changes |= {"mean_image": read_mean_image(files.locate(hints.mean_image), bgr), "standardize": False}
+    if hints.pixel_range:
+        changes |= {"pixel_range": hints.pixel_range, "windowed": True}
     if hints.crop:
         changes |= {"crop": hints.crop, "keep_sized": False}
     return stated.replace(**changes)

@@ -89,7 +89,8 @@ def of_graph(graph: Graph) -> str:
 def of_preprocessing(model: Model) -> dict[str, Any]:
     """Every field, under the name of its hint."""
     image = model.preprocessing.mean_image
-    return vars(model.preprocessing) | {"mean_image": None if image is None else digest([image])}
+    fields = {name: value for name, value in vars(model.preprocessing).items() if name != "windowed"}
+    return fields | {"mean_image": None if image is None else digest([image])}
 
 
 def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

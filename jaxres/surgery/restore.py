@@ -12,7 +12,7 @@ import numpy as np
 from jaxres import paths
 from jaxres.entry import Entry
 from jaxres.model import Model
-from jaxres.preprocessing import GEOMETRY, NORMALIZATION, Preprocessing
+from jaxres.preprocessing import GEOMETRY, NORMALIZATION, RANGE, Preprocessing
 from jaxres.surgery import classes, gaps, head, stem, trees, wiring
 from jaxres.surgery.report import RestoreReport, Row
 from jaxres.surgery.tensors import Bundle, is_training_state, squeezed
@@ -183,7 +183,7 @@ def _carry_over(model: Model, source: Bundle, taken: Mapping[str, str]) -> tuple
     first = (graph and stem.first_convs(graph)) or ()
     if source.preprocessing and all(f"params/{node.name}/kernel" in taken for node in first):
         default, theirs = Preprocessing().for_bands(own.bands), source.preprocessing.for_bands(own.bands)
-        for fields in (NORMALIZATION, GEOMETRY):
+        for fields in (NORMALIZATION, GEOMETRY, RANGE):
             if own.agrees(default, fields):
                 own = own.replace(**{name: getattr(theirs, name) for name in fields})
         if own != model.preprocessing:

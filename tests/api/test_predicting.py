@@ -1,8 +1,10 @@
 """Predictions and features, written to files."""
 
 import csv
+import shutil
 
 import numpy as np
+import pytest
 from helpers.support import command, refusal
 
 import jaxres
@@ -44,3 +46,32 @@ def test_a_backbone_gives_features_of_any_layer(tiny, photos, tmp_path):
     batch = tiny.preprocess([jaxres.read_image(row["image"]) for row in found])
     expected = tiny.features(batch, ["stage1"])["stage1"].mean((1, 2))
     np.testing.assert_allclose(np.load(tmp_path / "a.npy"), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("table", "features", "message"),
+    [
+        ("new", "new", "same file"),
+        ("new", "./new", "same file"),
+        ("here/new", "new", "same file"),
+        ("old", "hard", "same file"),
+        ("new", "new/inner.npy", "would lie inside it"),
+        ("new", "here/photo.png", "would replace the input"),
+        ("names.txt", "new", "would replace the input"),
+        ("model/model.json", "new", "would replace the input"),
+    ],
+)
+def test_outputs_replace_neither_each_other_nor_an_input(
+    base, photos, tmp_path, monkeypatch, capsys, table, features, message
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base, "model")
+    shutil.copy(photos / "val/red/0.png", "photo.png")
+    (tmp_path / "names.txt").write_text("a\nb\nc\nd\n")
+    (tmp_path / "old").write_text("kept")
+    (tmp_path / "hard").hardlink_to("old")
+    (tmp_path / "here").symlink_to(".")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    written = ("--csv", table, "--features", features, "--overwrite")
+    assert message in refusal(capsys, "predict", "model", "photo.png", "--classes", "names.txt", *written)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

@@ -10,7 +10,7 @@ import psutil
 
 from jaxres import console
 from jaxres.data.loader import Batch, joined
-from jaxres.data.sources import objects
+from jaxres.data.sources import batch_pixels, objects
 from jaxres.errors import JaxresError
 from jaxres.preprocessing import Preprocessing
 
@@ -25,6 +25,7 @@ class Stream:
         kind: the task that the labels are for. One-hot rows become class numbers.
         length: the number of batches in one pass, if that is known.
         encode: checks a batch's labels against the model, and returns them as the task takes them.
+        normalised: its floats are the network's input as they are, and not pixels.
     """
 
     origin = "the batches"
@@ -37,6 +38,7 @@ class Stream:
         self.in_memory = isinstance(batches, list)
         self.classes: list[str] = []
         self.encode: Callable[[np.ndarray], np.ndarray] = np.asarray
+        self.normalised = True
         try:
             self.length: int | None = len(batches)  # type: ignore[arg-type]
         except TypeError:
@@ -106,9 +108,8 @@ class Stream:
         """The examples of one pass, or of all, in batches of `size`. The last may be short."""
         waiting: list[Batch] = []
         for batch in self._repeated() if repeat else self.once():
-            waiting.append(
-                {"image": _fitted(batch["image"], preprocessing), "label": self.encode(batch["label"])}
-            )
+            images = batch_pixels.fitted(batch["image"], preprocessing, self.normalised)
+            waiting.append({"image": images, "label": self.encode(batch["label"])})
             if len({part["image"].shape[1:] for part in waiting}) > 1:
                 raise JaxresError("The batches of floats differ in size. Make them with model.preprocess.")
             if sum(len(part["label"]) for part in waiting) >= size:
@@ -148,28 +149,14 @@ def is_one_hot(rows: np.ndarray) -> bool:
 def _checked(item: Any) -> Batch:
     images, labels = map(np.asarray, objects.pair(item))
     images, labels = objects.channels_last(images), labels[:, 0] if labels.shape[1:] == (1,) else labels
-    pixels = images.dtype == np.uint8 or images.dtype.kind == "f"
     if (
         images.ndim != 4
-        or not pixels
+        or images.dtype.kind not in "iuf"
         or labels.shape[:1] != images.shape[:1]
         or labels.dtype.kind not in "iufb"
     ):
         raise JaxresError(
             f"A batch has {images.dtype} {images.shape} images and {labels.dtype} {labels.shape} labels. Give N images "
-            "as uint8 pixels or as normalised floats, and an array of N labels."
+            "as pixels or as normalised floats, and an array of N labels."
         )
-    return {"image": images if images.dtype == np.uint8 else images.astype(np.float32), "label": labels}
-
-
-def _fitted(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    if images.dtype != np.uint8:
-        if images.shape[-1] != preprocessing.bands:
-            raise JaxresError(
-                f"A batch has {images.shape[-1]} channels, and the model takes {preprocessing.bands}. "
-                "Make it with model.preprocess."
-            )
-        return images
-    if images.shape[1:] == (*preprocessing.size, preprocessing.bands):
-        return images
-    return np.stack([preprocessing.fit(image) for image in images])
+    return {"image": images.astype(np.float32) if images.dtype.kind == "f" else images, "label": labels}

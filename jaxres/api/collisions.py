@@ -1,0 +1,58 @@
+"""Refusing outputs that would replace each other, or something that the command reads."""
+
+import os
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from jaxres import files
+from jaxres.checkpoint import model_folder, run_folder
+from jaxres.errors import JaxresError
+
+
+def refuse(outputs: Iterable[tuple[str, files.Location | None]], inputs: Iterable[Any]) -> None:
+    """Refuses an output that is another, lies inside another, or is an input, under whatever name.
+
+    Args:
+        outputs: what a message calls each file, such as its flag, and its place, if it was asked for.
+        inputs: files, and folders of models or runs. Anything that is no location is passed over.
+    """
+    places = [(name, files.locate(place)) for name, place in outputs if place]
+    seen: dict[Hashable, str] = {}
+    for name, path in places:
+        if other := seen.get(key := _identity(path)):
+            raise JaxresError(f"{other} and {name} {path} are the same file. Give each its own.")
+        seen[key] = f"{name} {path}"
+    for folder in {folder for _, path in places for folder in files.Path(files.real(path)).parents}:
+        if other := seen.get(_identity(folder)):
+            raise JaxresError(
+                f"{other} is a file, but another output would lie inside it. Choose another name."
+            )
+    existing = [(name, path) for name, path in places if path.exists()]
+    for given in inputs if existing else ():
+        if isinstance(given, str | os.PathLike):
+            path = files.locate(given)
+            if other := seen.get(_identity(path)) or _part_of(path, existing):
+                raise JaxresError(f"{other} would replace the input {os.fspath(given)}. Choose another name.")
+
+
+def _identity(path: files.Path) -> Hashable:
+    """The same for all names of a file, also for hard links and where letter case does not count."""
+    if not files.is_remote(path) and os.path.exists(path):
+        found = os.stat(path)
+        return found.st_dev, found.st_ino
+    return files.real(path)
+
+
+def _part_of(source: files.Path, outputs: list[tuple[str, files.Path]]) -> str | None:
+    """The output, if any, that is one of the files which make up a saved model or a run."""
+    if not source.is_dir():
+        return None
+    parts = (model_folder.MANIFEST, *model_folder.ITEMS, run_folder.MANIFEST, "result.json", "best", "last")
+    starts = tuple(f"{files.real(source)}/{part}/" for part in (*parts, "checkpoints"))
+    for name, path in outputs:
+        is_weights = path.suffix in (".safetensors", ".bin", ".json") and files.real(
+            path.parent
+        ) == files.real(source)
+        if is_weights or f"{files.real(path)}/".startswith(starts):
+            return f"{name} {path}"
+    return None
