@@ -5,14 +5,9 @@ from typing import Any
 from jaxres import files
 from jaxres.api import models
 from jaxres.errors import JaxresError
-from jaxres.formats.exporters import WRITERS
+from jaxres.formats.exporters import WRITERS, names_another_format
 from jaxres.model import Model
 from jaxres.settings import Hints
-
-_NOT_WRITTEN = (
-    *(".pt", ".pth", ".th", ".bin", ".pkl", ".ckpt", ".h5", ".hdf5", ".keras"),
-    *(".npz", ".caffemodel", ".msgpack", ".tflite", ".pb", ".tar", ".zip"),
-)
 
 
 def export(
@@ -28,9 +23,10 @@ def export(
     """
     path = files.locate(out)
     kind = path.suffix.lower()
-    if kind in _NOT_WRITTEN:
+    if names_another_format(path):
         raise JaxresError(
-            f"jaxres does not write {kind} files. Name a .safetensors file, an .onnx file or a folder."
+            f"jaxres does not write {kind} files. Name a .safetensors file, an .onnx file, from which most "
+            "runtimes convert, or a folder without that ending."
         )
     model = models.checked(models.as_model(source, Hints.only(hints)))
     if kind not in WRITERS:

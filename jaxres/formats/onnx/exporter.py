@@ -27,12 +27,12 @@ def write(model: Model, path: files.Path) -> None:
 
     A regression's values are in the labels' units, and each of several heads is an output of its own.
     Each variable is an initializer under its key. The metadata holds `classes`, `preprocessing` and the
-    graph, each as JSON.
+    graph, each as JSON. The variables of auxiliary heads are in `training_info`, which runtimes pass over.
     """
-    graph = model.require_graph("export to onnx")
-    output = next(iter(graph.outputs))
-    graph = graph.slice({output: output})
-    shapes, variables = graph.shapes(model.preprocessing.size), trees.flatten(model.variables)
+    whole = model.require_graph("export to onnx")
+    output = next(iter(whole.outputs))
+    graph = whole.slice({output: output})
+    shapes, variables = whole.shapes(model.preprocessing.size), trees.flatten(model.variables)
     proto = onnx.ModelProto(
         ir_version=_IR_VERSION,
         opset_import=[helper.make_opsetid("", OPSET)],
@@ -43,8 +43,9 @@ def write(model: Model, path: files.Path) -> None:
     proto.graph.name = "network"
     proto.graph.input.append(_declared(IMAGE, shapes[IMAGE]))
 
-    results, size = {IMAGE: IMAGE}, 0
-    for node in graph.nodes:
+    results, size, for_training = {IMAGE: IMAGE}, 0, onnx.GraphProto(name="auxiliary")
+    for node in whole.nodes:
+        runs = node.name in graph.by_name
         given = [shapes[name] for name in node.inputs]
         keys = {
             leaf: f"{weight.collection}/{node.name}/{leaf}"
@@ -56,9 +57,16 @@ def write(model: Model, path: files.Path) -> None:
             if size > 0.99 * onnx.checker.MAXIMUM_PROTOBUF:
                 raise JaxresError("An ONNX file holds at most 2 GB. Export this model to .safetensors.")
             array = array.transpose(_FROM_FLAX[array.ndim]) if leaf == "kernel" else array
-            proto.graph.initializer.append(onnx.numpy_helper.from_array(array, key))
-        site = export_rules.Site(proto.graph, node.name, [results[name] for name in node.inputs], given, keys)
-        results[node.name] = export_rules.RULES[type(node.layer)](node.layer, site)
+            (proto.graph if runs else for_training).initializer.append(
+                onnx.numpy_helper.from_array(array, key)
+            )
+        if runs:
+            site = export_rules.Site(
+                proto.graph, node.name, [results[name] for name in node.inputs], given, keys
+            )
+            results[node.name] = export_rules.RULES[type(node.layer)](node.layer, site)
+    if for_training.initializer:
+        proto.training_info.add(algorithm=for_training)
     for name, node_name, head in _outputs(model, graph):
         site, result = export_rules.Site(proto.graph, node_name, [], [], {}), results[node_name]
         if head and head.std:
@@ -66,7 +74,7 @@ def write(model: Model, path: files.Path) -> None:
         proto.graph.node.append(helper.make_node("Identity", [result], [name], name))
         proto.graph.output.append(_declared(name, shapes[node_name]))
 
-    helper.set_model_props(proto, metadata.describe(model) | {"jaxres_graph": json.dumps(graph.to_json())})
+    helper.set_model_props(proto, metadata.describe(model) | {"jaxres_graph": json.dumps(whole.to_json())})
     proto.metadata_props.add(key="jaxres_digest", value=digest(proto))
     with files.writing(path):
         path.write_bytes(proto.SerializeToString())

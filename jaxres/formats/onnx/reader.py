@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -85,8 +86,12 @@ def read(path: files.Path) -> TensorFile:
         graph = model.graph
         constants = {name: _entry(tensor, path, claimed) for name, tensor in _tensors(graph)}
         entries = {name: constants[name] for name in (_text(t.name) for t in graph.initializer)} or constants
-        operators = [_operator(node) for node in graph.node if not _holds_tensor(node)]
         metadata = {_text(pair.key): _text(pair.value) for pair in model.metadata_props}
+        if "jaxres_graph" in metadata:  # The variables of auxiliary heads.
+            for part in model.training_info[:1]:
+                auxiliary = itertools.islice(_tensors(part.algorithm), MOST_PARTS)
+                entries = entries | {name: _entry(tensor, path, claimed) for name, tensor in auxiliary}
+        operators = [_operator(node) for node in graph.node if not _holds_tensor(node)]
         program = Program(
             opset=max((o.version for o in model.opset_import if o.domain in _STANDARD), default=1),
             inputs=[_input(value) for value in graph.input if _text(value.name) not in constants],

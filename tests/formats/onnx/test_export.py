@@ -212,12 +212,41 @@ def test_edited_weights_are_the_ones_that_load(tiny, tmp_path):
     assert flat(found.variables)["params/head/bias"].tolist() == [0, 1, 2, 3]
 
 
-def test_outputs_that_serve_training_are_left_out(tmp_path):
+def test_auxiliary_heads_come_back_and_are_no_outputs(tmp_path):
     model = chain([POOL, layers.Dense(2), (layers.Dense(2), 1)], (8, 8))
     graph = Graph(model.graph.inputs, model.graph.nodes, {"logits": "layer2", "aux": "layer3"}, {})
     jaxres.export(model.replace(network=graph), tmp_path / "a.onnx")
     assert [value.name for value in onnx.load(tmp_path / "a.onnx").graph.output] == ["logits"]
-    assert set(jaxres.read_tensors(tmp_path / "a.onnx")) == {"params/layer2/kernel", "params/layer2/bias"}
+    found = jaxres.load(tmp_path / "a.onnx")
+    assert found.graph == graph
+    assert not changed(found, model)
+
+
+def test_a_segmenter_comes_back_whole_and_runs_without_its_auxiliary_heads(tmp_path, oracle):
+    model, batch = jaxres.create("icnet_resnet20", 3, size=32), images(2, (32, 32))
+    jaxres.export(model, tmp_path / "a.onnx")
+    onnx.checker.check_model(tmp_path / "a.onnx", full_check=True)
+    found = jaxres.load(tmp_path / "a.onnx")
+    assert "params/aux_head_1/kernel" in flat(found.variables)
+    assert found.graph == model.graph
+    assert not changed(found, model)
+    np.save(tmp_path / "a.in.npy", batch.transpose(0, 3, 1, 2))
+    oracle("onnx_runtime.py", tmp_path)
+    assert gap(np.load(tmp_path / "a.out.npy").transpose(0, 2, 3, 1), model(batch)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "name", ["a.mlpackage", "a.mlir", "a.ENGINE", "a.gguf", "a.pt2", "a.onnx.gz", "a.xml"]
+)
+def test_a_name_that_promises_another_format_is_refused(base, tmp_path, capsys, name):
+    assert "does not write" in refusal(capsys, "convert", base, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_may_have_a_dot_in_its_name_but_not_pass_for_a_file(base, tiny, tmp_path, capsys):
+    command(capsys, "convert", base, tmp_path / "resnet18.a1_in1k")
+    assert not changed(jaxres.load(tmp_path / "resnet18.a1_in1k"), tiny)
+    assert "jaxres convert" in refusal(capsys, "prune", base, "--keep", 0.5, "--out", tmp_path / "a.onnx")
 
 
 def test_half_precision_weights_are_written_as_float32(tiny, tmp_path):
