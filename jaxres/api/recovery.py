@@ -126,7 +126,7 @@ class Recovery:
         taught = options.teacher is None and options.distill and whole.graph and backbone.stages(whole.graph)
         if command != "prune" and taught and defaults.is_scarce(whole, count):
             usual["mimic"] = _MIMIC
-        protected = bool(phase) and not hosts.on_first(run_folder.RunFolder(self.folder).is_finished)
+        protected = bool(phase) and not hosts.on_first(lambda: destination.is_done(self.folder))
         job = Job(
             *(command, model, self.task, self.train, self.val, options),
             teacher=start.teacher(options) or whole,

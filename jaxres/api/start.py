@@ -119,7 +119,10 @@ def refuse_inside(out: files.Path, *sources: Any) -> None:
     """Refuses a source that the run would replace, since the run could then never resume."""
     for source in sources:
         if isinstance(source, str | os.PathLike) and (path := files.locate(source)).exists():
-            parts = [files.real(out) + name for name in ("/best", "/last", "/checkpoints", "/phases")]
+            parts = [
+                files.real(out) + name
+                for name in ("/best", "/last", "/checkpoints", "/phases", "/.replacement")
+            ]
             if files.real(path) == files.real(out) or set(parts).intersection(
                 paths.prefixes(files.real(path))
             ):

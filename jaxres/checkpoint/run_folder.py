@@ -15,8 +15,10 @@ from jaxres.model import Model
 MANIFEST = "run.json"
 REVIEW, REPORT, EVENTS = "review.json", "report.html", "tensorboard"
 SPLIT = "split.csv"
-_RECORDS = ("metrics.jsonl", "steps.jsonl", SPLIT, REVIEW, REPORT, EVENTS)
-NAMES = ("result.json", "best", "last", "checkpoints", *_RECORDS, MANIFEST)
+OWN_LOG = ".jaxres"
+"""Ends the name of each event file and each folder of traces that jaxres writes into `EVENTS`."""
+_RECORDS = ("metrics.jsonl", "steps.jsonl", SPLIT, REVIEW, REPORT)
+NAMES = ("result.json", "best", "last", "checkpoints", *_RECORDS, EVENTS, MANIFEST)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,8 +160,23 @@ class RunFolder:
         for name in ("best", "last"):
             model_folder.remove(self.path / name)
         self.retain(0, 0)
+        logs = self.path / EVENTS
+        for folder in filter(lambda path: path.is_dir(), (logs / "plugins/profile", logs / "plugins", logs)):
+            for child in files.children(folder):
+                if child.name.endswith(OWN_LOG):
+                    files.remove(child)
+            files.remove_if_empty(folder)
         for name in (*_RECORDS, MANIFEST):
             files.remove(self.path / name)
+
+    def copy_to(self, target: files.Path) -> None:
+        """Copies the run into a folder that holds none. It is a run from the first file, and finished by the last."""
+        first, last = MANIFEST, "result.json"
+        for name in (first, *(name for name in files.names(self.path) if name not in (first, last)), last):
+            if (self.path / name).is_dir():
+                files.copy_tree(self.path / name, target / name)
+            else:
+                (self.path / name).copy(target / name, overwrite=True)
 
     def _candidates(self, which: str) -> Iterator[files.Path]:
         with contextlib.suppress(DamagedError):
@@ -178,7 +195,7 @@ class RunFolder:
     def _steps(self) -> list[int]:
         """The numbers of all step folders, newest first."""
         folder = self.path / "checkpoints"
-        names = [child.name for child in folder.iterdir()] if folder.exists() else []
+        names = [child.name for child in folder.iterdir() if child.is_dir()] if folder.exists() else []
         return sorted((int(name) for name in names if name.isdecimal() and len(name) >= 8), reverse=True)
 
     def _committed(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -189,8 +206,12 @@ class RunFolder:
                 continue
 
     def _remove_step(self, step: int) -> None:
-        files.remove(self._step(step) / "step.json")
-        files.remove(self._step(step))
+        folder = self._step(step)
+        model = [f"model/{name}" for name in (*model_folder.ITEMS, model_folder.MANIFEST)]
+        for name in ("step.json", "state", *model):
+            files.remove(folder / name)
+        files.remove_if_empty(folder / "model")
+        files.remove_if_empty(folder)
 
     def _write_records(self, records: Mapping[str, Any]) -> None:
         # Written whole: object stores cannot append, and a resumed run must not repeat lines.

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxres import console, files
+from jaxres.checkpoint import run_folder
 from jaxres.data.loader import Batch
 from jaxres.recipes.options import RunOptions
 from jaxres.training.loop import Hook, Loop, Record
@@ -67,5 +68,8 @@ class _Profile(Hook):
         if local:
             with local, files.writing(self._folder):
                 jax.profiler.stop_trace()
-                files.copy_tree(files.Path(local.name), self._folder)
+                for trace in files.Path(local.name).glob("plugins/profile/*"):
+                    files.copy_tree(
+                        trace, self._folder / "plugins/profile" / (trace.name + run_folder.OWN_LOG)
+                    )
             console.say(f"The trace is in {self._folder}/plugins/profile.")

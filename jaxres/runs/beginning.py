@@ -28,8 +28,16 @@ _RECIPE_OPTIONS = [name for group in RECIPE_GROUPS for name in group.model_field
 _ALWAYS_SHOWN = ("label_smoothing", "flip", "seed")
 
 
+class _AnotherRunError(JaxresError):
+    """A folder holds a run with another identity."""
+
+
 def refuse_occupied(out: files.Path, overwrite: bool) -> None:
     """Refuses, before any work is done, a folder that holds anything but a run."""
+    replacement = destination.replacement(out)
+    if replacement.is_finished():  # It was stopped while it moved in, and `begin` completes that.
+        return
+    overwrite = overwrite or replacement.exists()  # The command may be the one that resumes it.
     if overwrite or not RunFolder(out).exists():
         destination.check(out, run_folder.NAMES, overwrite)
 
@@ -40,21 +48,29 @@ def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], 
 
     Yields:
         The plan, with the stored recipe if the run has begun before; the run's result if it is finished; and a
-        check to call on the first host before each write.
+        check to call on the first host before each write. If the run is to replace a model, the plan's job has
+        another folder to train in, and `destination.promote` ends it.
     """
-    plan, folder = Plan(job), RunFolder(job.folder)
+    plan, out = Plan(job), job.folder
     own = plan.record()
     if any(identity.differences(json.loads(other), own) for other in hosts.gather(json.dumps(own))):
         raise JaxresError("The hosts differ in weights, data or options. Run the same command on each.")
     with contextlib.ExitStack() as stack:
         checks = []
 
-        def claimed() -> dict[str, Any] | None:
-            checks.append(stack.enter_context(claim.claim(job.folder)))
-            return _stored_or_begun(folder, plan, own)
+        def claimed() -> tuple[bool, dict[str, Any] | None]:
+            checks.append(stack.enter_context(claim.claim(out)))
+            stack.callback(_discard_idle_replacement, out, checks[0])
+            return _found(plan, own)
 
-        stored = hosts.on_first(claimed)
-        plan = _resumed(plan, stored) if stored else plan
+        replaces, stored = hosts.on_first(lambda: list(claimed()))
+        if stored:
+            plan = _resumed(plan, stored)
+        if replaces:
+            plan.job = dataclasses.replace(plan.job, folder=destination.replacement(out).path)
+            console.say(f"{out} keeps its model until this run has finished in {plan.job.folder}.")
+        if not stored:
+            hosts.on_first(lambda: _begin_anew(plan, own))
         result = stored["result"] if stored else None
         if not result:
             _announce(plan)
@@ -82,45 +98,61 @@ def _saved_model(folder: RunFolder) -> Saved | None:
     return None
 
 
-def _stored_or_begun(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict[str, Any] | None:
-    """What the hosts need of this run if the folder holds it. Otherwise it begins there.
+def _found(plan: Plan, own: dict[str, Any]) -> tuple[bool, dict[str, Any] | None]:
+    """Whether the run is the replacement of what its folder holds, and `_stored` if it has begun before.
 
     An unfinished run resumes even with `overwrite`: a scheduler repeats the very command that it preempted.
     """
-    overwrite = plan.job.options.overwrite
-    refuse_occupied(folder.path, overwrite)
-    if folder.holds_work() and not (overwrite and folder.is_finished() and not plan.job.surgery.protected):
-        try:
-            about, saved = folder.about(), _saved_model(folder)
-            record = migration.from_version_1(about, saved) if about["version"] == 1 else about
-            differing = identity.differences(record, own)
-            obstacle = (
-                f"{folder.path} holds another run. It differs in {some(differing, 8)}." if differing else ""
-            )
-        except DamagedError as error:
-            obstacle = str(error)
-        if not obstacle:
-            if (
-                about.get("precision", plan.step.precision) != plan.step.precision
-                and not folder.is_finished()
-            ):
-                console.say(
-                    f"The run began in {about['precision']}, and on this machine it goes on in {plan.step.precision}."
-                )
-            stored = {"recipe": json.dumps(record["recipe"]), "result": folder.result()}
-            if saved and saved.graph and saved.graph != plan.job.model.graph:
-                stored |= {
-                    "graph": json.dumps(saved.graph.to_json()),
-                    "variables": jax.device_get(saved.variables()),
-                }
-            return stored
-        if not overwrite:
-            raise JaxresError(
-                f"{obstacle} Choose another --out, or pass --overwrite to replace the run. To train on from its "
-                f"weights, use --from {folder.path} with a new --out."
-            )
+    out, overwrite = plan.job.folder, plan.job.options.overwrite
+    destination.promote(out)
+    refuse_occupied(out, overwrite)
+    old, new = RunFolder(out), destination.replacement(out)
+    done_with = overwrite and old.is_finished() and not plan.job.surgery.protected
+    obstacles = []
+    for folder in [new] if done_with else [new, old] if overwrite else [old, new]:
+        if folder.holds_work():
+            try:
+                return folder is new, _stored(folder, plan, own)
+            except (DamagedError, _AnotherRunError) as error:
+                obstacles.append(str(error))
+    if not overwrite and (obstacles or destination.holds_work(out)):
+        obstacle = obstacles[0] if obstacles else f"{out} already holds a model."
+        raise JaxresError(
+            f"{obstacle} Choose another --out, or pass --overwrite to replace the run. To train on from its "
+            f"weights, use --from {out} with a new --out."
+        )
+    return destination.holds_work(out), None
+
+
+def _stored(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict[str, Any]:
+    """What the hosts need of the run in a folder. Raises if that is another run."""
+    about, saved = folder.about(), _saved_model(folder)
+    record = migration.from_version_1(about, saved) if about["version"] == 1 else about
+    if differing := identity.differences(record, own):
+        raise _AnotherRunError(f"{folder.path} holds another run. It differs in {some(differing, 8)}.")
+    if about.get("precision", plan.step.precision) != plan.step.precision and not folder.is_finished():
+        console.say(
+            f"The run began in {about['precision']}, and on this machine it goes on in {plan.step.precision}."
+        )
+    stored = {"recipe": json.dumps(record["recipe"]), "result": folder.result()}
+    if saved and saved.graph and saved.graph != plan.job.model.graph:
+        stored |= {"graph": json.dumps(saved.graph.to_json()), "variables": jax.device_get(saved.variables())}
+    return stored
+
+
+def _discard_idle_replacement(out: files.Path, still_ours: Callable[[], None]) -> None:
+    """A replacement that ended before its first checkpoint leaves nothing behind."""
+    with contextlib.suppress(JaxresError, OSError):
+        still_ours()
+        if not destination.replacement(out).holds_work():
+            destination.discard_replacement(out)
+
+
+def _begin_anew(plan: Plan, own: dict[str, Any]) -> None:
+    folder = RunFolder(plan.job.folder)
     with files.writing(folder.path):
         destination.clear(folder.path)
+        folder.path.mkdir(exist_ok=True)
     about = {
         "scores": metrics.to_json(plan.metrics),
         "trained_on": plan.feed.train.location or plan.feed.train.origin,
@@ -130,7 +162,6 @@ def _stored_or_begun(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict
         "precision": plan.step.precision,
     }
     folder.begin({**own, **plan.job.about, **about})
-    return None
 
 
 def _resumed(plan: Plan, stored: dict[str, Any]) -> Plan:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxres import console, metrics, tables
-from jaxres.checkpoint import run_folder
+from jaxres.checkpoint import destination, run_folder
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.errors import JaxresError
 from jaxres.metrics import Metric
@@ -65,7 +65,8 @@ def carry_out(job: Job) -> Run:
             console.say(f"The run in {folder.path} is already finished. To train again, pass --overwrite.")
             best, scored = saver.best_variables(folder, model), None
         else:
-            result, best, scored = _train(plan, evaluation, folder, still_ours)
+            result, best, scored = _train(plan, evaluation, RunFolder(plan.job.folder), still_ours)
+            hosts.on_first(lambda: destination.promote(job.folder))
         model = model.replace(variables=jax.device_put(best))
         if options.report and not hosts.on_first((folder.path / run_folder.REPORT).exists):
             scored = scored or evaluation.of_host_variables(best)
@@ -113,7 +114,8 @@ def _train(
             ) from None
     if any(hosts.gather(request.wants_to_stop())):
         console.say(
-            f"Saved step {progress.step} in {folder.path}. The same command, with that --out, resumes it."
+            f"Saved step {progress.step} in {destination.out_of(folder.path)}. "
+            "The same command, with that --out, resumes it."
         )
         raise request.exception()
 
