@@ -8,6 +8,7 @@ from typing import Any
 from jaxres.errors import JaxresError, some, suggestion
 
 _MOST_LEADING = 6
+_LIMITS = {"loss": (0, math.inf), "mae": (0, math.inf), "rmse": (0, math.inf), "r2": (-math.inf, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,16 @@ class Metric:
         """Its name, after that of its head."""
         return self.name if self.head is None else f"{self.head}/{self.name}"
 
+    @property
+    def is_share(self) -> bool:
+        """Whether it lies between 0 and 1."""
+        return self.format.endswith("%") or self.name == "auc"
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the most that it can be, as far as is known."""
+        return _LIMITS.get(self.name, (-math.inf, math.inf))
+
     def of(self, scores: Mapping[str, Any]) -> float | None:
         """Its value among these scores; None if it is absent or undefined."""
         value: float | None = scores.get(self.key, scores.get("heads", {}).get(self.head, {}).get(self.name))
@@ -42,6 +53,11 @@ class Metric:
         """Its value as text."""
         value = self.of(scores)
         return "" if value is None else format(value, self.format)
+
+    def interval(self, scores: Mapping[str, Any]) -> str:
+        """Its 95% interval as text, if the scores have one."""
+        ends = scores.get("intervals", {}).get(self.key, ())
+        return " to ".join(format(end, self.format) for end in ends)
 
     def merit(self, scores: Mapping[str, Any]) -> tuple[float, float]:
         """Greater for a better model. Of two with the same score, the one with the lower loss is better."""
@@ -95,14 +111,39 @@ def leading(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> list[Metric
 
 
 def line(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> str:
-    """A set's scores in one line, with each head's after them."""
+    """A set's scores in one line, with each head's after them. The leading ones have their intervals."""
     skipped = f"; {scores['skipped']:,} unreadable images skipped" if scores.get("skipped") else ""
-    whole = f"{listed([m for m in metrics if m.head is None], scores)} on {scores['count']:,} images{skipped}"
-    each = [
-        f"{name}: {listed([dataclasses.replace(m, head=None) for m in metrics if m.head == name], own)}"
-        for name, own in scores.get("heads", {}).items()
-    ]
-    return "; ".join([whole, *each])
+    first = leading(metrics, scores) or metrics[:1]
+
+    def listing(head: str | None) -> str:
+        return ", ".join(
+            f"{m.name} {m.shown(scores)}"
+            + f" (95%: {m.interval(scores)})" * bool(m in first and m.interval(scores))
+            for m in metrics
+            if m.head == head and m.of(scores) is not None
+        )
+
+    whole = f"{listing(None)} on {scores['count']:,} images{skipped}"
+    return "; ".join([whole, *(f"{name}: {listing(name)}" for name in scores.get("heads", {}))])
+
+
+def statement(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> str:
+    """A set's line, and below it what a reader must know before quoting it."""
+    lines = [line(metrics, scores), *(f"  {caveat}" for caveat in caveats(scores))]
+    if "without_copies" in scores:
+        lines.append(f"  Without them: {line(metrics, scores['without_copies'])}")
+    return "\n".join(lines)
+
+
+def caveats(scores: Mapping[str, Any]) -> list[str]:
+    """The ways in which a set's scores flatter the model."""
+    seen = scores.get("seen_in_training", 0)
+    if seen == scores["count"]:
+        return ["These are training images, so this is no measure of how the model does on new ones."]
+    found = ["These images chose the model, so new ones may score a little lower."] * scores.get(
+        "chose_model", False
+    )
+    return found + [f"{seen:,} of them are training images, copies of one, or of its group."] * bool(seen)
 
 
 def listed(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> str:

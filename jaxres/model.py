@@ -96,6 +96,8 @@ class Model:
         classes: the name of each logit, if they are known.
         multi_label: each logit stands alone, so its probability is a sigmoid and not a softmax.
         heads: what the outputs mean, for regression, several heads or a user's task. They lie side by side.
+        lineage: sorted digests of the images that jaxres has trained or validated it on, so that no later stage
+            validates on its training images.
     """
 
     network: Graph | nn.Module
@@ -104,6 +106,7 @@ class Model:
     classes: list[str] | None = None
     multi_label: bool = False
     heads: tuple[Head, ...] = ()
+    lineage: np.ndarray | None = None
 
     def __call__(self, batch: Any, precision: str = "float32") -> jax.Array:
         """The logits (a regression's values, a backbone's features) for a normalised NHWC batch, in inference mode."""
@@ -131,6 +134,13 @@ class Model:
     def replace(self, **changes: Any) -> "Model":
         """A copy with some attributes changed."""
         return dataclasses.replace(self, **changes)
+
+    def having_met(self, lineage: np.ndarray | None) -> "Model":
+        """A copy whose lineage also has these digests."""
+        if lineage is None or lineage is self.lineage:
+            return self
+        keys = np.sort(lineage if self.lineage is None else np.concatenate([self.lineage, lineage]))
+        return self.replace(lineage=keys[np.append(True, keys[1:] != keys[:-1])] if len(keys) else None)
 
     @property
     def graph(self) -> Graph | None:

@@ -29,8 +29,15 @@ def comparison(surgery: Mapping[str, Any]) -> list[list[str]]:
         for name, form in (("params", ","), ("macs", ","), ("latency_ms", ".2f"))
     ]
     shown += metrics.leading(metrics.stored(surgery), stages["before"])
+    tested = shown[3:] if "test" in stages["after"] else []
     header = ["", "params", "MACs", "ms an image", *(metric.key for metric in shown[3:])]
-    return [header, *([stage, *(metric.shown(facts) for metric in shown)] for stage, facts in stages.items())]
+    return [
+        [*header, *(f"test {metric.key}" for metric in tested)],
+        *(
+            [stage, *(m.shown(facts) for m in shown), *(m.shown(facts.get("test", {})) for m in tested)]
+            for stage, facts in stages.items()
+        ),
+    ]
 
 
 def as_html(caption: str, rows: Rows) -> str:

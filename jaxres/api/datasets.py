@@ -1,16 +1,27 @@
 """Resolving DATA into the sets to train and score on."""
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from jaxres import console
-from jaxres.data import holdout
+import jax
+import numpy as np
+
+from jaxres import console, files
+from jaxres.api import ancestry
+from jaxres.data import account, dividing
+from jaxres.data.dataset import Dataset
+from jaxres.data.hashes import Hasher
+from jaxres.data.loader import Shard
 from jaxres.data.sources.opening import open_data
 from jaxres.data.sources.streams import Stream
+from jaxres.data.split import Part, Split
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model
 from jaxres.recipes.options import RunOptions
+from jaxres.runs import hosts
 from jaxres.tasks import choosing
 from jaxres.tasks.parsing import LabelParser
 from jaxres.tasks.task import Data, Task
@@ -24,37 +35,88 @@ def for_scoring(data: Any, parser: LabelParser) -> Data:
     split = next(name for name in ("val", "test", "train", "") if name in parts)
     dataset = parser.conformed(parts[split]())
     if split:
-        console.say(f"Scoring on {dataset.origin}.")
+        account.note("Part", f"scoring {dataset.origin}.")
     return dataset
 
 
-def for_training(data: Any, options: RunOptions, parser: LabelParser) -> tuple[Data, Data]:
-    """The training and the validation set, with the same classes. A test part is never used."""
+def for_training(data: Any, options: RunOptions, parser: LabelParser) -> dict[str, Data]:
+    """The "train" set and, with its classes, any "val" and "test" set. Without "val", one is yet to be held out."""
     if options.holdout and options.val is not None:
         raise JaxresError("--val and --holdout both name a validation set. Leave one out.")
     parts = open_data(data, options, parser)
     if isinstance(parts, Stream):
-        return parts, parts.hold_out() if options.val is None else _named(parser, parts, options)
+        return {"train": parts} | ({} if options.val is None else {"val": _named(parser, parts, options)})
     if not {"train", ""} & parts.keys():
         raise JaxresError(
             f"{os.fspath(data)} has {some(list(parts))} but no train part. Add one, or name the part to train on."
         )
     train = parser.conformed((parts.get("train") or parts[""])()).for_training()
-    parser = dataclasses.replace(parser, train=train)
+    parser, sets = dataclasses.replace(parser, train=train), dict[str, Data](train=train)
     if options.val is not None:
         val = _named(parser, train, options)
+        sets["val"] = val if isinstance(val, Stream) else parser.numbered_like_train(val)
     elif "val" in parts and not options.holdout:
-        val = parser.conformed(parts["val"]())
-    else:
-        return holdout.split(train, options.holdout, options.seed)
-    return train, val if isinstance(val, Stream) else parser.numbered_like_train(val)
+        sets["val"] = parser.numbered_like_train(parser.conformed(parts["val"]()))
+    if "test" in parts:
+        with _unless_unfit_for_testing():
+            test = parser.numbered_like_train(parser.conformed(parts["test"]()))
+            if test.kind != train.kind:
+                raise JaxresError(f"{test.origin} has {choosing.gives(test)}.")
+            if not _is_the_same(sets.get("val"), test):
+                sets["test"] = test
+    return sets
 
 
-def for_task(task: Task, model: Model, train: Data, val: Data) -> tuple[Data, Data]:
-    """Both sets, with their labels as the task's head numbers them."""
-    train = choosing.for_task(train, task, model)
+def divided(
+    sets: dict[str, Data], options: RunOptions, source: Model | files.Location | None, out: files.Path
+) -> Split:
+    """The split of a run in `out` that starts from `source`."""
+    train, val = sets["train"], sets.get("val")
+    if isinstance(train, Stream):
+        val = train.hold_out() if val is None else val
+        return Split(train, Part(val, all_seen=_begins_alike(train, val), chooses=True))
+    request = dividing.Request(
+        *(options.holdout, options.seed, ancestry.lineage_of(source), ancestry.trained_by_version_1(source)),
+        by_image=hosts.on_first(lambda: ancestry.began_in_version_1(out, options.overwrite)),
+        hasher=Hasher(Shard(jax.process_index(), jax.process_count(), options.workers), hosts.gather),
+    )
+    split = dividing.divide({k: v for k, v in sets.items() if isinstance(v, Dataset)}, request, val is None)
+    return dataclasses.replace(split, val=Part(val, chooses=True)) if isinstance(val, Stream) else split
+
+
+def for_task(task: Task, model: Model, split: Split) -> Split:
+    """The split, with its labels as the task's head numbers them."""
+
+    def numbered(part: Part) -> Part:
+        return dataclasses.replace(part, data=choosing.for_task(part.data, task, model))
+
+    train, test = choosing.for_task(split.train, task, model), None
+    if split.test:
+        with _unless_unfit_for_testing():
+            test = numbered(split.test)
     with console.quiet(not isinstance(train, Stream)):  # The same would be said of it.
-        return train, choosing.for_task(val, task, model)
+        return dataclasses.replace(split, train=train, val=numbered(split.val), test=test)
+
+
+@contextlib.contextmanager
+def _unless_unfit_for_testing() -> Iterator[None]:
+    """A test part may have no labels, as a competition's has. That is no reason not to train."""
+    try:
+        yield
+    except JaxresError as error:
+        account.note("Test", f"it is not scored. {error}")
+
+
+def _is_the_same(val: Data | None, test: Dataset) -> bool:
+    """Whether `--val` names the test part, which then chooses the model and is no test."""
+    return isinstance(val, Dataset) and (val.location, val.names) == (test.location, test.names)
+
+
+def _begins_alike(train: Stream, val: Data) -> bool:
+    """Whether validation has the training batches, and not some that were taken out of them."""
+    if not isinstance(val, Stream) or train.holds_out:
+        return False
+    return np.array_equal(train.first["image"], val.first["image"])
 
 
 def _named(parser: LabelParser, train: Data, options: RunOptions) -> Data:

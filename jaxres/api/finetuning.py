@@ -4,8 +4,9 @@ import time
 from typing import Any
 
 from jaxres import console, files, settings
-from jaxres.api import datasets, pixels, start
+from jaxres.api import class_order, datasets, pixels, start
 from jaxres.architectures import catalog
+from jaxres.data import account
 from jaxres.errors import JaxresError
 from jaxres.model import Model
 from jaxres.recipes.options import DEFAULT_SOURCE, RunOptions
@@ -40,7 +41,8 @@ def finetune(
             and `callback` gets each log and validation as a dict.
 
     Returns:
-        The run, with its best `model` and that model's validation `metrics`.
+        The run, with its best `model` and that model's validation `metrics`, in which `test` has
+        its scores on any test part.
     """
     keywords = with_config(config, {"source": source, "data": data, "out": out, **options})
     return _run("finetune", keywords.pop("source", DEFAULT_SOURCE), keywords, quiet)
@@ -89,20 +91,31 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> Ru
     with launch.running(options, quiet):
         folder = launch.out_folder(out)
         classes = hosts.on_first(lambda: beginning.classes_of_version_1(folder, options.overwrite))
-        train, val = datasets.for_training(data, options, LabelParser(options, classes=classes))
-        start.refuse_inside(folder, None if scratch else source, options.teacher)
-        hosts.on_first(lambda: beginning.refuse_occupied(folder, options.overwrite))
-
-        with console.recording() as notices:
-            base, model, new_head = (start.from_scratch if scratch else start.from_source)(
-                source, train, options
+        with account.gathering() as decided:
+            sets = datasets.for_training(data, options, LabelParser(options, classes=classes))
+            start.refuse_inside(folder, None if scratch else source, options.teacher)
+            hosts.on_first(lambda: beginning.refuse_occupied(folder, options.overwrite))
+            split = datasets.divided(
+                sets, options, None if scratch and isinstance(source, str) else source, folder
             )
-        model = pixels.for_data(model, train, val, adapts=True, resumes=None if options.overwrite else folder)
-        weights, task = identity.of_weights(base, train.classes), choosing.of_model(model, options.task)
-        train, val = datasets.for_task(task, model, train, val)
+
+            with console.recording() as notices:
+                base, model, new_head = (start.from_scratch if scratch else start.from_source)(
+                    source, split.train, options
+                )
+            model = pixels.for_data(
+                model, *split.sets, adapts=True, resumes=None if options.overwrite else folder
+            )
+            if not scratch and not new_head:
+                class_order.check(model.replace(classes=base.classes), split.train)
+            weights, task = (
+                identity.of_weights(base, split.train.classes),
+                choosing.of_model(model, options.task),
+            )
+            model, split = model.having_met(split.lineage), datasets.for_task(task, model, split)
         flags = {"model" if scratch else "from": source, "out": str(folder)} | options.given
-        about = {"command": as_command(command, [data], flags), "start": notices}
+        about = {"command": as_command(command, [data], flags), "start": notices, "data": decided}
         teacher = start.teacher(options)
         return carry_out(
-            Job(command, model, task, train, val, options, teacher, weights, new_head, folder, about, began)
+            Job(command, model, task, split, options, teacher, weights, new_head, folder, about, began)
         )

@@ -68,7 +68,7 @@ def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model
             whole = whole.replace(variables=trees.cast(whole.variables, "float32"))
             about["start"] = notices
             mend = (
-                Recovery.of(whole, data, options, about, folder, began)
+                Recovery.of(whole, source, data, options, about, folder, began)
                 if folder and data is not None
                 else None
             )
@@ -91,10 +91,10 @@ def pruned(source: Model | files.Location, given: dict[str, Any]) -> tuple[Model
         if not folder:
             return model, {}
         if not trains:
-            scores = {"after": mend.score(model)} if mend else {}
+            scores = {"after": mend.score(model, test=True)} if mend else {}
             hosts.on_first(lambda: models.save(model, folder, overwrite=options.overwrite))
         facts = comparison.compare(
-            whole, model, ({"before": mend.score(whole)} if mend else {}) | scores, options
+            whole, model, ({"before": mend.score(whole, test=True)} if mend else {}) | scores, options
         )
         return model, comparison.conclude(folder, facts, began)
 

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 
 from jaxres import files, settings
-from jaxres.api import comparison, datasets, pixels, scoring, start
+from jaxres.api import class_order, comparison, datasets, pixels, scoring, start
 from jaxres.checkpoint import destination, run_folder
-from jaxres.data import loader
+from jaxres.data import account, loader
+from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
+from jaxres.data.split import Split
 from jaxres.errors import JaxresError
 from jaxres.graph import backbone
 from jaxres.model import Model
@@ -21,14 +23,16 @@ from jaxres.recipes import defaults
 from jaxres.recipes.options import RunOptions, Start
 from jaxres.runs import beginning, hosts, identity
 from jaxres.runs.job import Job, Surgery
-from jaxres.runs.run import Run, carry_out
+from jaxres.runs.run import Run, carry_out, tested
 from jaxres.settings import Inference
 from jaxres.tasks import choosing
 from jaxres.tasks.parsing import LabelParser
 from jaxres.tasks.task import Data, Task
+from jaxres.training.scores import qualified
 
 _BATCHES = 12
 _MIMIC = 100.0
+_CLASSES_TO_ONE_ABSENT = 5
 
 
 def options_of(keywords: Mapping[str, Any], command: str) -> RunOptions:
@@ -62,6 +66,22 @@ def refuse_occupied(
         raise JaxresError(f"{folder} holds another run. Choose another --out, or pass --overwrite.")
 
 
+def _refuse_few_classes(model: Model, task: Task, train: Data) -> None:
+    """What is cut and mended for some of a model's classes forgets the others, and no score would show it.
+
+    A set that states all the classes may lack images of a few, as the model's own training set then did.
+    """
+    if task.kind in ("classification", "multi_label") and isinstance(train, Classified):
+        count, present = model.num_classes, train.present()
+        spared = max(count // _CLASSES_TO_ONE_ABSENT, 1) if len(train.classes) >= count else 0
+        if len(present) < count - spared:
+            raise JaxresError(
+                f"{train.origin} has {len(present)} of the model's {count} classes, so the result would forget the "
+                "others. Give data with all of them; or first `jaxres finetune` the model on this data, which cuts "
+                "its head to these."
+            )
+
+
 @dataclasses.dataclass(frozen=True)
 class Recovery:
     """A whole model, and the data on which what is cut from it is brought back.
@@ -72,8 +92,7 @@ class Recovery:
 
     whole: Model
     task: Task
-    train: Data
-    val: Data
+    split: Split
     options: RunOptions
     about: dict[str, Any]
     folder: files.Path
@@ -83,6 +102,7 @@ class Recovery:
     def of(
         cls,
         model: Model,
+        source: Model | files.Location,
         data: Any,
         options: RunOptions,
         about: dict[str, Any],
@@ -90,15 +110,26 @@ class Recovery:
         began: float,
     ) -> "Recovery":
         """Opens the data, whose classes must be the model's."""
-        train, val = datasets.for_training(data, options, LabelParser(options, model=model))
-        model = pixels.for_data(model, train, val, resumes=None if options.overwrite else folder)
-        model = choosing.adopted(model, train, options.task, name_classes=True)
-        task = choosing.of_model(model, options.task)
-        return cls(model, task, *datasets.for_task(task, model, train, val), options, about, folder, began)
+        with account.gathering() as decided:
+            sets = datasets.for_training(data, options, LabelParser(options, model=model))
+            split = datasets.divided(sets, options, source, folder)
+            model = pixels.for_data(model, *split.sets, resumes=None if options.overwrite else folder)
+            class_order.check(model, sets["train"])
+            model = choosing.adopted(model, sets["train"], options.task, name_classes=True)
+            task = choosing.of_model(model, options.task)
+            split = datasets.for_task(task, model, split)
+        _refuse_few_classes(model, task, sets["train"])
+        return cls(
+            model.having_met(split.lineage), task, split, options, about | {"data": decided}, folder, began
+        )
 
     def samples(self) -> list[np.ndarray]:
         """Equal batches of training images, as they are scored. Every host gets the same."""
-        train, preprocessing, size = self.train, self.whole.preprocessing, comparison.batch_size(self.whole)
+        train, preprocessing, size = (
+            self.split.train,
+            self.whole.preprocessing,
+            comparison.batch_size(self.whole),
+        )
         if isinstance(train, Stream):
             found = train.rebatched(size, preprocessing, repeat=True)
             batches = [batch["image"] for batch in itertools.islice(found, _BATCHES)]
@@ -112,14 +143,17 @@ class Recovery:
         size = min(size, len(images))
         return [np.stack(images[start : start + size]) for start in range(0, len(images) - size + 1, size)]
 
-    def score(self, model: Model) -> dict[str, Any]:
-        """A model's scores on the validation set."""
-        return scoring.scored(model, self.task, self.val, Inference())[1].scores
+    def score(self, model: Model, test: bool = False) -> dict[str, Any]:
+        """A model's scores on the validation set, which did not choose it; with `test`, also on any test part."""
+        part, how = dataclasses.replace(self.split.val, chooses=False), Inference()
+        whole, scored = scoring.scored(model, self.task, part.data, how)
+        scores = qualified(self.task, scored, whole.names, part).scores
+        return scores | (tested(model, self.task, self.split.test, how.batch_size) if test else {})
 
     def retrain(self, command: str, model: Model, surgery: Surgery, phase: str | None = None) -> Run:
         """Trains a model, taught by the whole one: as the folder's run, or as a phase before it."""
         whole, options = self.whole, self.options
-        count = None if isinstance(self.train, Stream) else len(self.train)
+        count = None if isinstance(self.split.train, Stream) else len(self.split.train)
         can_mix = not options.loss and not (options.batch_size or 0) % (2 * jax.process_count())
         usual = defaults.after_a_cut(whole, count, can_mix)
         # A split keeps every channel, so where images are few and small it also mimics the whole model.
@@ -127,8 +161,9 @@ class Recovery:
         if command != "prune" and taught and defaults.is_scarce(whole, count):
             usual["mimic"] = _MIMIC
         protected = bool(phase) and not hosts.on_first(lambda: destination.is_done(self.folder))
+        split = dataclasses.replace(self.split, test=None) if phase else self.split
         job = Job(
-            *(command, model, self.task, self.train, self.val, options),
+            *(command, model, self.task, split, options),
             teacher=start.teacher(options) or whole,
             weights=identity.of_weights(whole, []),
             new_head=[],

@@ -1,14 +1,15 @@
 """Evaluating a model on labelled data."""
 
-import contextlib
 from typing import Any
 
+import numpy as np
+
 from jaxres import backends, cache, console, files, settings
-from jaxres.api import datasets, models, pixels
-from jaxres.checkpoint.run_folder import RunFolder
-from jaxres.data import passes
+from jaxres.api import ancestry, class_order, datasets, models, pixels
+from jaxres.data import account, dividing, hashes, passes
+from jaxres.data.dataset import Dataset
 from jaxres.data.sources.streams import Stream
-from jaxres.errors import JaxresError
+from jaxres.data.split import Part
 from jaxres.model import Model
 from jaxres.runs import hosts
 from jaxres.settings import DataOptions, Hints, Inference
@@ -16,6 +17,7 @@ from jaxres.tasks import choosing
 from jaxres.tasks.parsing import LabelParser
 from jaxres.tasks.task import Data, Scored, Task
 from jaxres.training.evaluation import Evaluation
+from jaxres.training.scores import qualified
 
 
 def evaluate(
@@ -31,7 +33,7 @@ def evaluate(
 
     Returns:
         `count`, `loss`, the number of unreadable images as `skipped`, and the task's scores, such as `top1` or `r2`.
-        docs/tasks.md lists them.
+        docs/tasks.md lists them, and docs/scores.md what goes with them, such as `intervals`.
     """
     with console.quiet(quiet):
         return score(source, data, options)[-1].scores
@@ -44,34 +46,34 @@ def score(
     settings.refuse_unknown(options, Inference, DataOptions, Hints)
     with console.quiet(not hosts.is_first()), hosts.explaining_failures(), cache.programs():
         model, where = models.checked(models.as_model(source, Hints.of(options))), DataOptions.of(options)
-        found = datasets.for_scoring(data, LabelParser(where, model=model))
-        model = choosing.adopted(pixels.for_data(model, found), found, where.task)
-        task = choosing.of_model(model, where.task)
-        _say_if_trained_on(source, found)
-        whole, result = scored(model, task, choosing.for_task(found, task, model), Inference.of(options))
+        with account.gathering():
+            found = datasets.for_scoring(data, LabelParser(where, model=model))
+            model = pixels.for_data(model, found)
+            class_order.check(model, found)
+            model = choosing.adopted(model, found, where.task)
+            task = choosing.of_model(model, where.task)
+            found = choosing.for_task(found, task, model)
+        digests: dict[str, int] = {}
+        if isinstance(found, Dataset):
+            found = hashes.recording(found, digests)
+        whole, result = scored(model, task, found, Inference.of(options))
+        result = qualified(task, result, whole.names, _part(found, digests, model, source))
     result.scores["skipped"] = (whole.count or len(result.index)) - len(result.index)
     return task, model, whole, result
 
 
 def scored(model: Model, task: Task, data: Data, how: Inference) -> tuple[passes.Pass, Scored]:
     """The pass over a set that has the task's targets, and the scores."""
-    if isinstance(data, Stream):
-        whole = passes.over_stream(data, model.preprocessing)
-    else:
-        whole = passes.over_dataset(data, data.reader(model.preprocessing))
+    whole = passes.over(data, model.preprocessing)
     with backends.reusing_memory():
         return whole, Evaluation(model, task, whole, how.batch_size, how.precision).of_host_variables(
             model.variables
         )
 
 
-def _say_if_trained_on(source: Model | files.Location, data: Data) -> None:
-    if isinstance(source, Model):
-        return
-    path = files.locate(source)
-    run = RunFolder(path.parent if path.name in ("best", "last") else path)
-    with contextlib.suppress(JaxresError):
-        if run.exists() and data.location and run.about().get("trained_on") == data.location:
-            console.say(
-                f"The run was trained on {data.origin}, so this is no measure of how it does on new images."
-            )
+def _part(data: Data, read: dict[str, int], model: Model, source: Model | files.Location) -> Part:
+    """The data, with what the model has met of it. `read` has the digests of the images that this host scored."""
+    if isinstance(data, Stream):
+        return Part(data)
+    digests = np.max(hosts.gather(np.array([read.get(name, 0) for name in data.names], np.uint64)), axis=0)
+    return dividing.for_scoring(data, digests, model.lineage, ancestry.trained_by_version_1(source))

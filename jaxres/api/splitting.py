@@ -85,7 +85,7 @@ def split(
             mend = (
                 None
                 if data is None
-                else Recovery.of(whole, data, chosen, about | {"start": notices}, folder, began)
+                else Recovery.of(whole, source, data, chosen, about | {"start": notices}, folder, began)
             )
         whole = mend.whole if mend else whole
         found = _grouped(whole, mend, stored, how, kind, chosen.seed)
@@ -97,12 +97,12 @@ def split(
 
         model, history, scores = found.model, found.run.history if found.run else [], {}
         if mend:
-            scores = {"before": mend.score(whole)} | (
+            scores = {"before": mend.score(whole, test=True)} | (
                 {"grouped": found.run.metrics | {"params": model.params}} if found.run else {}
             )
         if how.phase != "group":
             model = cutting.cut(model, found.layout, found.groups)
-            scores["cut"] = mend.score(model) if mend else {}
+            scores["cut"] = mend.score(model, test=how.phase == "cut") if mend else {}
         if how.phase == "cut":
             hosts.on_first(lambda: models.save(model, folder, overwrite=chosen.overwrite))
         if mend and not how.phase:

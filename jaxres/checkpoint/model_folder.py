@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxres import files, settings
 from jaxres.checkpoint import arrays, manifest
@@ -19,7 +20,7 @@ from jaxres.surgery import trees
 from jaxres.surgery.tensors import Bundle
 
 MANIFEST = "model.json"
-ITEMS = ("variables", "mean_image")
+ITEMS = ("variables", "mean_image", "lineage")
 _TUPLE = "()"
 
 
@@ -70,6 +71,10 @@ def write(model: Model, folder: files.Path) -> None:
     items = {"variables": arrays.write(folder / "variables", trees.flatten(model.variables))}
     if model.preprocessing.mean_image is not None:
         items["mean_image"] = arrays.write(folder / "mean_image", {"image": model.preprocessing.mean_image})
+    if model.lineage is not None:
+        items["lineage"] = arrays.write(
+            folder / "lineage", {"keys": model.lineage.astype("<u8").view(np.uint8)}
+        )
     manifest.write(
         folder / MANIFEST, describe(model) | {"structure": _structure(model.variables), "items": items}
     )
@@ -103,6 +108,9 @@ def open_folder(folder: files.Path) -> Saved:
         bundle = Bundle(entries, settings.check(Preprocessing, fields), contents["classes"], read)
         heads = settings.check(tuple[Head, ...], contents.get("heads", ()), "heads")
         bundle = dataclasses.replace(bundle, multi_label=bool(contents.get("multi_label")), heads=heads)
+        if "lineage" in contents["items"]:
+            keys = arrays.read(folder / "lineage", contents["items"]["lineage"])["keys"]
+            bundle = dataclasses.replace(bundle, lineage=np.asarray(keys).view("<u8"))
         graph = contents["graph"] and Graph.from_json(contents["graph"])
         return Saved(graph, contents["module"], contents["structure"], bundle)
     except (KeyError, TypeError, AttributeError, ValueError) as error:

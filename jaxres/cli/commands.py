@@ -5,7 +5,7 @@ import json
 import shlex
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jaxres
@@ -51,7 +51,7 @@ def evaluate(source: str, data: str, **more: Any) -> Result:
     from jaxres.api import scoring
 
     task, *_, scored = scoring.score(source, data, more)
-    text = metrics.line(metrics.ranked(task.metrics), scored.scores)
+    text = metrics.statement(metrics.ranked(task.metrics), scored.scores)
     if rows := task.details(scored.scores):
         text += f"\n\n{tables.as_text(rows)}"
     return scored.scores, text
@@ -142,15 +142,23 @@ def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _of_surgery(facts: dict[str, Any]) -> Result:
     groups = [f"Group {number}: {some(names, 20)}" for number, names in enumerate(facts.get("groups", ()), 1)]
+    scores = _statements(metrics.stored(facts), facts)
     return facts, "\n".join(
-        [tables.as_text(tables.comparison(facts)), "", *groups, f"The model is in {facts['out']}."]
+        [tables.as_text(tables.comparison(facts)), "", *scores, *groups, f"The model is in {facts['out']}."]
     )
 
 
 def _of_run(run: "Run") -> Result:
     scores = run.metrics
-    text = (
-        f"Best model, from step {scores['best_step']} of {scores['steps']}: {metrics.line(run.described, scores)}.\n"
-        f"It took {console.clock(scores['seconds'])}. Use it with: jaxres predict {shlex.quote(run.out)} IMAGE"
-    )
-    return scores | {"out": run.out}, text
+    lines = [
+        f"Best model, from step {scores['best_step']} of {scores['steps']}.",
+        *_statements(run.described, scores),
+        f"It took {console.clock(scores['seconds'])}. Use it with: jaxres predict {shlex.quote(run.out)} IMAGE",
+    ]
+    return scores | {"out": run.out}, "\n".join(lines)
+
+
+def _statements(described: Sequence[metrics.Metric], scores: dict[str, Any]) -> list[str]:
+    """A model's scores on the test part, if there is one, and then in validation."""
+    parts = {"Test": scores.get("test"), "Validation": scores if "count" in scores else None}
+    return [f"{title}: {metrics.statement(described, own)}" for title, own in parts.items() if own]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from jaxres.data.dataset import Dataset
 from jaxres.data.loader import Batch, Shard
 from jaxres.data.reader import Reader
 from jaxres.data.sources.streams import Stream
+from jaxres.errors import JaxresError
 from jaxres.preprocessing import Preprocessing
+
+_FEW_BROKEN, _MOST_BROKEN_SHARE = 5, 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Pass:
         batches: a host's part of each batch of a size; of at most so many batches, if that is not None.
         example: the name and the input of the image at a place in a whole pass.
         broken: why each image that could not be read so far was skipped.
+        names: the images', if they have any.
     """
 
     origin: str
@@ -30,6 +34,27 @@ class Pass:
     batches: Callable[[int, int | None, Shard], Generator[Batch]]
     example: Callable[[int], tuple[str, np.ndarray | None]]
     broken: Mapping[str, str]
+    names: Sequence[str] | None = None
+
+
+def over(data: Dataset | Stream, preprocessing: Preprocessing) -> Pass:
+    """A pass that keeps nothing in memory."""
+    if isinstance(data, Stream):
+        return over_stream(data, preprocessing)
+    return over_dataset(data, data.reader(preprocessing))
+
+
+def refuse_unreadable(origin: str, readable: int, tried: int, broken: Mapping[str, str]) -> None:
+    """Refuses a set of which so few images can be read that they no longer stand for it."""
+    lost = tried - readable
+    if 2 * lost >= tried or lost > max(_FEW_BROKEN, _MOST_BROKEN_SHARE * tried):
+        why = "".join(f" ({name}: {reason})" for name, reason in sorted(broken.items())[:1])
+        problem = f"{lost:,} of {tried:,} images in {origin} cannot be read{why}, so the rest do not stand for the set"
+        raise JaxresError(
+            f"{problem}. Copy them again, or take them out."
+            if readable
+            else f"None of the images in {origin} can be read{why}. Copy them again."
+        )
 
 
 def over_dataset(dataset: Dataset, reader: Reader) -> Pass:
@@ -45,7 +70,7 @@ def over_dataset(dataset: Dataset, reader: Reader) -> Pass:
     def example(index: int) -> tuple[str, np.ndarray | None]:
         return dataset.names[index], reader(dataset.names[index])
 
-    return Pass(dataset.origin, len(dataset), batches, example, reader.broken)
+    return Pass(dataset.origin, len(dataset), batches, example, reader.broken, dataset.names)
 
 
 def over_stream(stream: Stream, preprocessing: Preprocessing) -> Pass:

@@ -76,7 +76,13 @@ class Source:
             _refuse_misfits(self.graph, self.bundle, self.bundle.preprocessing.size)
         variables, bundle = jax.device_put(self.variables()), self.bundle
         return Model(
-            network, variables, self.bundle.preprocessing, bundle.classes, bundle.multi_label, bundle.heads
+            network,
+            variables,
+            self.bundle.preprocessing,
+            bundle.classes,
+            bundle.multi_label,
+            bundle.heads,
+            bundle.lineage,
         )
 
     def variables(self) -> Any:

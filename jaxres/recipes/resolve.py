@@ -41,6 +41,7 @@ class Facts:
         is_geometric: a crop or a flip could change a label.
         stream_batch: for batches that are used as they come, the size of one over all hosts.
         scratch: the weights are random.
+        is_skewed: some classes are much rarer than others.
         after_a_cut: the defaults of pruning or splitting, if the run follows one.
     """
 
@@ -53,6 +54,7 @@ class Facts:
     hosts: int = 1
     on_cpu: bool = True
     scratch: bool = False
+    is_skewed: bool = False
     after_a_cut: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -76,11 +78,14 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
     if "min_area" not in given and given.get("pad", usual.get("pad")):
         usual["min_area"] = 1.0
 
+    if facts.is_skewed and metrics.BALANCED_ACCURACY in task.metrics and task.metrics[0] == metrics.TOP1:
+        usual.setdefault("metric", metrics.BALANCED_ACCURACY.key)
+
     values = {name: value for name, value in (usual | given).items() if value is not None}
     values |= _optimizer(values, given, model, facts) | _crops(values, model, facts.scratch)
     values |= {
         "teacher": "teacher" in values or bool(facts.after_a_cut),
-        "metric": metrics.ranked(task.metrics, given.get("metric"))[0].key,
+        "metric": metrics.ranked(task.metrics, values.get("metric"))[0].key,
     }
     values |= length(values, facts)
     if "small_first" not in values:

@@ -3,14 +3,17 @@
 import collections
 import contextlib
 import csv
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxres import files
+
+_ROWS_AT_ONCE = 500
 
 
 @contextlib.contextmanager
@@ -32,6 +35,20 @@ def table(path: files.Path, overwrite: bool) -> Iterator[Callable[[dict[str, Any
             started = True
 
         yield add
+
+
+def write_texts(path: files.Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Writes a table of texts, which may have millions of rows."""
+    with (
+        files.replacing(path) as whole,
+        open(whole, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer, rows = csv.writer(file), iter(rows)
+        writer.writerow(header)
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            firsts = {cell[:1] for cell in itertools.chain.from_iterable(some)}
+            is_plain = all(first.isalnum() or first in "./" for first in firsts)
+            writer.writerows(some if is_plain else (map(_cell, row) for row in some))
 
 
 def _flat(prediction: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,11 +14,13 @@ from jaxres.checkpoint import claim, destination, run_folder
 from jaxres.checkpoint.arrays import DamagedError
 from jaxres.checkpoint.model_folder import Saved
 from jaxres.checkpoint.run_folder import RunFolder
+from jaxres.data.split import COLUMNS, Split
 from jaxres.errors import JaxresError, some
 from jaxres.graph.graph import Graph
 from jaxres.recipes import refusals, resolve, text
 from jaxres.recipes.options import RECIPE_GROUPS, RunOptions
 from jaxres.recipes.recipe import Recipe
+from jaxres.reporting import outputs
 from jaxres.runs import hosts, identity, migration
 from jaxres.runs.job import Job, Plan
 from jaxres.version import __version__
@@ -75,6 +77,12 @@ def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], 
         if not result:
             _announce(plan)
         yield plan, result, lambda: checks[0]()
+
+
+def write_split(folder: files.Path, split: Split) -> None:
+    """Records each image's part. Batches have no names to record."""
+    if split.digests:
+        outputs.write_texts(folder / run_folder.SPLIT, COLUMNS, split.rows())
 
 
 def classes_of_version_1(out: files.Path, overwrite: bool) -> list[str]:
@@ -162,6 +170,7 @@ def _begin_anew(plan: Plan, own: dict[str, Any]) -> None:
         "precision": plan.step.precision,
     }
     folder.begin({**own, **plan.job.about, **about})
+    write_split(folder.path, plan.job.split)
 
 
 def _resumed(plan: Plan, stored: dict[str, Any]) -> Plan:

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from jaxres import console
-from jaxres.data import loader, passes
+from jaxres.data import dividing, loader, passes
 from jaxres.data.augment import Augmentation
 from jaxres.data.dataset import Dataset
 from jaxres.data.loader import Batch, Shard
@@ -19,7 +19,6 @@ from jaxres.data.mask_reader import JointAugmentation
 from jaxres.data.mixing import Mixing
 from jaxres.data.reader import Budget, Reader
 from jaxres.data.sources.streams import Stream
-from jaxres.errors import JaxresError
 from jaxres.preprocessing import Preprocessing
 from jaxres.recipes.options import Running
 from jaxres.recipes.recipe import Phase, Recipe
@@ -113,9 +112,11 @@ class Feed:
         reader.report()
         table = np.concatenate(hosts.gather(np.array(rows, np.int64).reshape(-1, 3)))
         index, checksums, sides = table[table[:, 0].argsort()].T
-        if not sides.any():
-            why = "".join(f" ({name}: {reason})" for name, reason in list(reader.broken.items())[:1])
-            raise JaxresError(f"None of the images in {dataset.origin} can be read{why}. Copy them again.")
+        withheld = sum(hosts.gather(sum(reason == dividing.WITHHELD for reason in reader.broken.values())))
+        readable = int(np.count_nonzero(sides))
+        passes.refuse_unreadable(
+            dataset.origin, readable, max(len(sides) - withheld, readable), reader.broken
+        )
         good = np.ones(len(dataset), bool)
         good[index[sides == 0]] = False
         kept = dataset if good.all() else dataset.take(good)

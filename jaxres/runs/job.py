@@ -9,7 +9,9 @@ from typing import Any
 import jax
 
 from jaxres import console, files, metrics, paths
+from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
+from jaxres.data.split import Split
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model
 from jaxres.recipes import refusals, resolve, text
@@ -68,8 +70,7 @@ class Job:
     command: str
     model: Model
     task: Task
-    train: Data
-    val: Data
+    split: Split
     options: RunOptions
     teacher: Model | None
     weights: str
@@ -78,6 +79,11 @@ class Job:
     about: Mapping[str, Any]
     began: float
     surgery: Surgery = dataclasses.field(default_factory=Surgery)
+
+    @property
+    def train(self) -> Data:
+        """What it trains on."""
+        return self.split.train
 
 
 class Plan:
@@ -91,7 +97,7 @@ class Plan:
         self.job = job
         draft = stored or self._resolve(_facts(job, job.train, 1))
         self._rules(draft)
-        self.feed = Feed(job.train, job.val, job.model.preprocessing, draft, job.options)
+        self.feed = Feed(job.train, job.split.val.data, job.model.preprocessing, draft, job.options)
         self.facts = _facts(job, self.feed.train, self.feed.validation.count or 1, self.feed.short_side)
         self.recipe = recipe = stored or self._resolve(self.facts)
         refusals.unworkable(recipe, (), job.model, self.facts.devices, self.facts.hosts)
@@ -113,6 +119,7 @@ class Plan:
             "network": fingerprints.of_network(job.surgery.whole or job.model),
             "preprocessing": identity.of_preprocessing(job.model),
             **self.feed.digests,
+            **_files(job.split),
             "teacher": None,
             "loss": None,
             "optimizer function": None,
@@ -184,6 +191,13 @@ class Plan:
         return Step(job.model, task, optimizer, recipe, job.options, *rules, rate, warm_statistics=True)
 
 
+def _files(split: Split) -> dict[str, str | None]:
+    """The digests of the files that were read in dividing the data, which are more than the feed reads."""
+    own = [split.digests[part] for part in ("train", "val") if part in split.digests]
+    test = split.test and [*split.test.data.contents(), split.digests["test"]]  # type: ignore[union-attr]
+    return {"image files": identity.digest(own), "test data": identity.digest(test) if test else None}
+
+
 def _facts(job: Job, train: Data, validated: int, short_side: float = math.inf) -> resolve.Facts:
     devices, hosts, stream_batch = jax.device_count(), jax.process_count(), None
     if isinstance(train, Stream):
@@ -195,5 +209,6 @@ def _facts(job: Job, train: Data, validated: int, short_side: float = math.inf) 
         *(images, validated, short_side, train.is_geometric, stream_batch, devices, hosts),
         on_cpu=jax.default_backend() == "cpu",
         scratch=job.command == "train",
+        is_skewed=isinstance(train, Classified) and train.is_skewed,
         after_a_cut=job.surgery.defaults,
     )

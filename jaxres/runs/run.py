@@ -10,6 +10,8 @@ import jax
 from jaxres import console, metrics, tables
 from jaxres.checkpoint import destination, run_folder
 from jaxres.checkpoint.run_folder import RunFolder
+from jaxres.data import passes
+from jaxres.data.split import Part
 from jaxres.errors import JaxresError
 from jaxres.metrics import Metric
 from jaxres.model import Model
@@ -17,7 +19,7 @@ from jaxres.reporting import hooks as reporting
 from jaxres.reporting import review
 from jaxres.runs import beginning, hosts, saver, signals
 from jaxres.runs.job import Job, Plan
-from jaxres.tasks.task import Scored
+from jaxres.tasks.task import Scored, Task
 from jaxres.training.evaluation import Evaluation
 from jaxres.training.hooks import DivergedError, Logging, Validation
 from jaxres.training.loop import train
@@ -30,6 +32,7 @@ class Run:
     Attributes:
         model: the best model.
         metrics: its validation scores, with `params`, `macs`, `seconds`, `steps`, `best_step` and `skipped`.
+            If the data has a test part, `test` has the scores on it.
         history: a record for each validation.
         out: the run's folder.
         described: what its scores mean.
@@ -42,8 +45,12 @@ class Run:
     described: Sequence[Metric]
 
     def __repr__(self) -> str:
-        shown = metrics.line(self.described, self.metrics) if "loss" in self.metrics else self.model
-        return f"Run({self.out}: {shown})"
+        if "loss" not in self.metrics:
+            return f"Run({self.out}: {self.model})"
+        scores = self.metrics.get("test", self.metrics)
+        part = "test" if "test" in self.metrics else "validation"
+        part = "training" if scores.get("seen_in_training") == scores["count"] else part
+        return f"Run({self.out}: {part} {metrics.line(self.described, scores)})"
 
     def _repr_html_(self) -> str:
         rows = [
@@ -69,17 +76,30 @@ def carry_out(job: Job) -> Run:
             hosts.on_first(lambda: destination.promote(job.folder))
         model = model.replace(variables=jax.device_put(best))
         if options.report and not hosts.on_first((folder.path / run_folder.REPORT).exists):
-            scored = scored or evaluation.of_host_variables(best)
+            scored = scored or evaluation.final(best, job.split.val)
             hosts.on_first(
                 lambda: review.conclude(folder, review.of(job.task, model, evaluation.data, scored))
             )
     return Run(model, result["metrics"], result["history"], str(folder.path), plan.metrics)
 
 
+def tested(model: Model, task: Task, part: Part | None, batch_size: int) -> dict[str, Any]:
+    """`test`, the scores on a test part. One that cannot be read costs no run."""
+    if part is None:
+        return {}
+    try:
+        whole = passes.over(part.data, model.preprocessing)
+        scores = Evaluation(model, task, whole, batch_size).final(model.variables, part).scores
+    except JaxresError as error:
+        console.say(f"The test part is not scored. {error}")
+        return {}
+    return {"test": scores | {"skipped": (whole.count or 0) - scores["count"]}}
+
+
 def _train(
     plan: Plan, evaluation: Evaluation, folder: RunFolder, still_ours: Callable[[], None]
 ) -> tuple[dict[str, Any], Any, Scored | None]:
-    """Returns the result, the best variables and, if they are at hand, their scores."""
+    """Returns the result, the best variables and their scores."""
     job, recipe, step, options = plan.job, plan.recipe, plan.step, plan.job.options
     state, progress, best = saver.resume(folder, step)
     if progress.step:
@@ -120,11 +140,11 @@ def _train(
         raise request.exception()
 
     best, last = validation.best, step.parallel.fetch(state.result())
-    scored = evaluation.of_host_variables(best) if recipe.val_batches else validation.best_scored
+    scored = evaluation.final(best, job.split.val, validation.best_scored)
     broken = [
         set().union(*hosts.gather(list(map(ascii, data.broken)))) for data in (plan.feed, evaluation.data)
     ]
-    scores = (scored.scores if scored else (progress.record(progress.best_step) or {})["val"]) | {
+    scores = scored.scores | {
         "params": job.model.params,
         "macs": job.model.macs,
         "seconds": round(progress.seconds, 1),
@@ -132,6 +152,7 @@ def _train(
         "best_step": progress.best_step,
         "skipped": sum(map(len, broken)),
     }
+    scores |= tested(job.model.replace(variables=best), job.task, job.split.test, recipe.batch_size)
     result = {"metrics": scores, "history": progress.history, "logs": progress.logs}
 
     def finish() -> None:

@@ -74,7 +74,9 @@ def restore(
     new = {key: _convert(values[origin], old[key], adapters.get(key)) for key, origin in taken.items()}
     if not model:
         return trees.update(tree, new), report
-    model, notes = _carry_over(model.replace(variables=trees.update(tree, new)), source, taken)
+    model, notes = _carry_over(
+        model.replace(variables=trees.update(tree, new)).having_met(source.lineage), source, taken
+    )
     return model, RestoreReport(report.rows, notes)
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxres.entry import Entry
 from jaxres.graph.graph import Graph
 from jaxres.model import Head, Model
@@ -36,6 +38,7 @@ class Bundle:
     multi_label: bool = False
     origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
     heads: tuple[Head, ...] = ()
+    lineage: np.ndarray | None = None
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":
@@ -49,6 +52,7 @@ class Bundle:
                 value.graph,
                 value.multi_label,
                 heads=value.heads,
+                lineage=value.lineage,
             )
         return cls({key: Entry.of(leaf) for key, leaf in trees.flatten(value).items()})
 

@@ -231,7 +231,7 @@ class Classification(Task):
             "logits": output,
         }
 
-    def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
+    def summarize(self, rows: Arrays) -> dict[str, Any]:
         """The balanced scores are means over the classes that occur, as scikit-learn's are."""
         label, predicted = rows["label"], rows["predicted"]
         size = max(label.max(), predicted.max()) + 1
@@ -250,6 +250,19 @@ class Classification(Task):
                     (label == own, rows["logits"][:, own] - totals) for own in np.flatnonzero(images)
                 )
         return scores
+
+    def effective_counts(self, rows: Arrays, units: np.ndarray) -> dict[str, float]:
+        """For the balanced accuracy, each class gets its part of two hits and two misses, after Price and Bonett."""
+        counts = {f"top{k}": _independent(rows["rank"] < k, units) for k in (1, 5)}
+        if "predicted" not in rows:
+            return counts
+        label = np.unique(rows["label"], return_inverse=True)[1]
+        images, right = np.bincount(label), np.bincount(label, rows["label"] == rows["predicted"])
+        tries = images + 4 / len(images)
+        recalls = (right + 2 / len(images)) / tries
+        variance = np.mean(recalls * (1 - recalls) / tries) / len(images)
+        balanced = min(recalls.mean() * (1 - recalls.mean()) / variance, len(label))
+        return counts | {"balanced_accuracy": float(balanced * counts["top1"] / len(label))}
 
     def review(self, scored: Scored, gallery: Gallery) -> dict[str, Any]:
         label, predicted = scored.rows["label"], scored.rows["predicted"]
@@ -298,6 +311,13 @@ def rank(logits: jax.Array, labels: jax.Array) -> jax.Array:
     earlier = jnp.arange(logits.shape[1])[None] < labels[:, None]
     ahead = jnp.sum((logits > own) | ((logits == own) & earlier), axis=1)
     return jnp.where(jnp.isfinite(logits).all(axis=1) & (labels >= 0), ahead, np.iinfo(np.int32).max)
+
+
+def _independent(hits: np.ndarray, units: np.ndarray) -> float:
+    """The number of independent images whose mean would vary as much as that of these, which come in units."""
+    share, count = hits.mean(), units.max() + 1
+    variance = np.sum(np.bincount(units, hits - share) ** 2) / len(hits) ** 2
+    return float(min(share * (1 - share) / variance, len(hits)) if variance else count)
 
 
 def loss_and_top_k(rows: Arrays) -> dict[str, Any]:

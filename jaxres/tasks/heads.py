@@ -219,9 +219,9 @@ class Heads(Task):
             if own and own["known"].any():
                 yield name, part, own["known"], {key: values[own["known"]] for key, values in own.items()}
 
-    def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
+    def summarize(self, rows: Arrays) -> dict[str, Any]:
         each = {
-            name: {"count": int(known.sum())} | part.summarize(own, {})
+            name: {"count": int(known.sum())} | part.summarize(own)
             for name, part, known, own in self._known_rows(rows)
         }
         return {"loss": sum(scores["loss"] for scores in each.values()), "heads": each}

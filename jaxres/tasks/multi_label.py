@@ -63,7 +63,7 @@ class MultiLabel(Classification):
         loss = optax.sigmoid_binary_cross_entropy(output, flags).sum(-1)
         return {"flags": flags, "logits": output, "loss": loss, "rank": rank(output, best)}
 
-    def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
+    def summarize(self, rows: Arrays) -> dict[str, Any]:
         from sklearn import metrics
 
         flags, logits = rows["flags"], np.nan_to_num(rows["logits"])

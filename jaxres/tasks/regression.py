@@ -212,7 +212,7 @@ class Regression(Task):
         true, predicted = rows["label"].astype(np.float64), rows["output"] * std + mean
         return true, predicted, (predicted - true) / std
 
-    def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
+    def summarize(self, rows: Arrays) -> dict[str, Any]:
         """Of several numbers, each score is the mean of theirs, and `heads` has those."""
         true, predicted, errors = self._values(rows)
         known, each = ~np.isnan(true), {}

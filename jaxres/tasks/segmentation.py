@@ -128,25 +128,32 @@ class Segmentation(Classification):
         return super().divergence(output, wanted, temperature)
 
     def rows(self, output: jax.Array, batch: Arrays) -> dict[str, Any]:
-        confusions, _ = _by_image(output, batch)
-        return {"accuracy": jnp.trace(confusions, 0, 1, 2) / jnp.maximum(confusions.sum((1, 2)), 1)}
+        """Each image's summed loss, and its pixels by class: the true ones, the predicted ones and those of both."""
+        confusions, losses = _by_image(output, batch)
+        right, true = jnp.diagonal(confusions, 0, 1, 2), confusions.sum(2)
+        accuracy = right.sum(1) / jnp.maximum(true.sum(1), 1)
+        return {
+            "loss": losses,
+            "accuracy": accuracy,
+            "true": true,
+            "predicted": confusions.sum(1),
+            "right": right,
+        }
 
     def sums(self, output: jax.Array, batch: Arrays) -> dict[str, jax.Array]:
-        confusions, losses = _by_image(output, batch)
-        high, low = jnp.divmod(confusions, _LOW)
-        return {"loss": losses.sum(), "high": high.sum(0), "low": low.sum(0)}
+        high, low = jnp.divmod(_by_image(output, batch)[0], _LOW)
+        return {"high": high.sum(0), "low": low.sum(0)}
 
     def batch_size(self, model: Model, wanted: int, devices: int = 1) -> int:
         """Logits for every pixel take much room."""
         return min(wanted, max(_MOST_PIXELS_AT_ONCE // math.prod(model.preprocessing.size), 1) * devices)
 
-    def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
-        matrix = confusion(sums)
-        right, pixels = np.diag(matrix), max(matrix.sum(), 1)
-        unions = matrix.sum(0) + matrix.sum(1) - right
+    def summarize(self, rows: Arrays) -> dict[str, Any]:
+        true, predicted, right = (rows[name].sum(0, np.int64) for name in ("true", "predicted", "right"))
+        unions, pixels = true + predicted - right, max(true.sum(), 1)
         by_class = {n: float(r / u) if u else None for n, r, u in zip(self.names, right, unions, strict=True)}
         return {
-            "loss": float(sums["loss"] / pixels),
+            "loss": float(rows["loss"].sum(dtype=np.float64) / pixels),
             "miou": float(np.mean([iou for iou in by_class.values() if iou is not None] or 0)),
             "accuracy": float(right.sum() / pixels),
             "iou": by_class,

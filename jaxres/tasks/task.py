@@ -173,7 +173,7 @@ class Task:
         return {"output": output, "label": batch["label"]}
 
     def sums(self, output: jax.Array, batch: Arrays) -> dict[str, jax.Array]:
-        """What scoring adds up over the examples. Padding has `batch["weight"]` 0."""
+        """What scoring adds up over the examples for the report. Padding has `batch["weight"]` 0."""
         return {}
 
     # On the host.
@@ -182,7 +182,7 @@ class Task:
         """The number of images to score or predict at a time."""
         return wanted
 
-    def summarize(self, rows: Arrays, sums: Arrays) -> dict[str, Any]:
+    def summarize(self, rows: Arrays) -> dict[str, Any]:
         """A whole set's `loss`, and its value for each of `metrics`.
 
         Unless `score` gives a loss, it is the mean over shuffled batches that no option or device count changes.
@@ -209,10 +209,14 @@ class Task:
                 ) from error
         return {"loss": total / len(order)} | scores
 
+    def effective_counts(self, rows: Arrays, units: np.ndarray) -> dict[str, float]:
+        """For the intervals: how many independent images each score that is a share rests on, if that is known."""
+        return {}
+
     def check_scoring(self, output: np.ndarray, labels: Any) -> None:
         """Scores made-up outputs before the run, so that a mistake in a user's task costs no epoch."""
         if type(self).summarize is Task.summarize:
-            self.summarize({"output": output, "label": labels}, {})
+            self.summarize({"output": output, "label": labels})
 
     def details(self, scores: Arrays) -> list[tuple[str, str]]:
         """A table, under a header, that `jaxres evaluate` prints below the scores."""

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jaxres import backends, console
-from jaxres.data import loader
+from jaxres.data import loader, passes
 from jaxres.data.passes import Pass
-from jaxres.errors import JaxresError
+from jaxres.data.split import Part
 from jaxres.model import Model, infer
 from jaxres.tasks.task import Scored, Task, main_output
 from jaxres.training.parallel import Parallel
+from jaxres.training.scores import qualified
 
 _BATCHES_IN_FLIGHT = 2
 _MOST_OPTIONAL_VALUES = 2**27
@@ -80,14 +81,17 @@ class Evaluation:
                 add(found)
         rows = loader.joined(parts)
         index = np.flatnonzero(rows.pop("weight"))
-        if not len(index):
-            why = "".join(f" ({name}: {reason})" for name, reason in list(self.data.broken.items())[:1])
-            raise JaxresError(f"None of the images in {self.data.origin} can be read{why}. Copy them again.")
+        tried = min(total or len(index), self.data.count or len(index))
+        passes.refuse_unreadable(self.data.origin, len(index), tried, self.data.broken)
         rows = jax.tree.map(lambda values: values[index], rows)
-        return Scored({"count": len(index)} | self.task.summarize(rows, sums), rows, dict(sums), index)
+        return Scored({"count": len(index)} | self.task.summarize(rows), rows, dict(sums), index)
 
     def of_host_variables(self, variables: Any) -> Scored:
         """The scores of variables without a device axis, on the whole set."""
         scored = self(self.parallel.replicate(variables))
         assert scored
         return scored
+
+    def final(self, variables: Any, part: Part, scored: Scored | None = None) -> Scored:
+        """The same with intervals and caveats, for the part that is passed over. `scored` saves the pass."""
+        return qualified(self.task, scored or self.of_host_variables(variables), self.data.names, part)

@@ -8,9 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from jaxres import console
+from jaxres.data import account
 from jaxres.data.dataset import Dataset
 from jaxres.errors import JaxresError, some, suggestion
 from jaxres.surgery import classes as class_names
+
+_SKEW = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +45,12 @@ class Classified(Dataset):
     def counts(self) -> np.ndarray:
         """The number of images of each class."""
         return np.bincount(self.labels[self.labels >= 0], minlength=len(self.classes))
+
+    @property
+    def is_skewed(self) -> bool:
+        """Whether a class is so much rarer than another that plain accuracy hides how it does."""
+        counts = self.counts()
+        return self.kind == "classification" and counts.max() >= _SKEW * counts[counts > 0].min()
 
     def present(self) -> list[str]:
         """The classes that have an image."""
@@ -82,7 +91,7 @@ class Classified(Dataset):
         if self.declared:
             return self
         if empty := sorted(set(self.classes) - set(present)):
-            console.say(f"Ignoring folders without images in {self.origin}: {some(empty)}.")
+            account.note("Classes", f"ignoring folders without images in {self.origin}: {some(empty)}.")
         return self.by_name(present, self.origin)
 
     def numbered_like(self, train: Any) -> Dataset:
@@ -122,7 +131,7 @@ class Classified(Dataset):
         numbered = known or [str(index) for index in range(count)]
         indices = all(class_names.is_number(name) and int(name) < count for name in present)
         if indices and not (known and any(map(class_names.is_number, known))):
-            console.say("The labels are taken as the model's class numbers.")
+            account.note("Classes", "the labels are taken as the model's class numbers.")
             return self.relabelled({name: int(name) for name in present}, numbered)
         if known and not are_synsets(self.classes, count):
             return self.by_name(known, "the model")  # It names the classes that the model lacks.
@@ -133,12 +142,15 @@ class Classified(Dataset):
                 f"{self.origin} has {len(order)} classes and the model has {count}. "
                 "Use the data that it was trained for, or fine-tune it on this."
             )
-        why = "The classes are named by synset" if known else "The model has no class names"
-        how = "sorted order" if order == class_names.in_order(order) else "its own order"
-        fewer = f" They are only {len(order)} of its {count}, so this is right only if they are the first."
-        console.say(
-            f"{why}, so the data's classes are numbered in {how}: {some(order, 3)}."
-            f"{fewer if len(order) < count else ''} To name its classes, use --classes."
+        if len(order) < count:
+            raise JaxresError(
+                f"{self.origin} has {len(order)} classes, {some(order, 3)}, and the model has {count} and does not "
+                "say which they are. Name them with --classes, in the head's order."
+            )
+        why = "they are synsets, so" if known else "the model has no class names, so"
+        how = "sorted order" if order == class_names.in_order(order) else "the data's order"
+        account.note(
+            "Classes", f"{why} the head's are taken in {how}: {some(order, 3)}. To name them, use --classes."
         )
         return self.relabelled({name: index for index, name in enumerate(order)}, numbered)
 

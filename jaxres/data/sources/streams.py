@@ -60,6 +60,11 @@ class Stream:
         """Those that are known beforehand: all of a list's, and otherwise the first batch's."""
         return np.concatenate([batch["label"] for batch in (self.once() if self.in_memory else [self.first])])
 
+    @property
+    def holds_out(self) -> bool:
+        """Whether some of its batches were taken out for validation."""
+        return self._held_out > 0
+
     def sample_targets(self) -> Any:
         """As `Dataset.sample_targets`."""
         return self.encode(self.first["label"])

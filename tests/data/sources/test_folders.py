@@ -16,7 +16,10 @@ from jaxres.tasks.parsing import LabelParser
 
 def sets(folder, seed=0, **options):
     options = RunOptions(seed=seed, **options)
-    return datasets.for_training(folder, options, LabelParser(options))
+    split = datasets.divided(
+        datasets.for_training(folder, options, LabelParser(options)), options, None, folder
+    )
+    return split.train, split.val.data
 
 
 def labelled(found):
@@ -87,7 +90,7 @@ def test_a_test_folder_is_scored_but_never_trained_or_chosen_on(tmp_path):
 def test_the_part_held_out_is_stratified_seeded_and_said(tmp_path, capsys):
     write_classes(tmp_path, {"a": 20, "b": 10, "c": 2, "d": 1}, size=2)
     train, val = sets(tmp_path)
-    assert "Holding out 7 of the 33 images" in capsys.readouterr().err
+    assert "7 of the 33 images are held out" in capsys.readouterr().err
     assert np.bincount(val.labels).tolist() == [4, 2, 1]
     assert len({*train.names, *val.names}) == len(train) + len(val) == 33
     assert sets(tmp_path)[1].names == val.names != sets(tmp_path, seed=1)[1].names

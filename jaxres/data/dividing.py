@@ -1,0 +1,277 @@
+"""Dividing data so that a score means what it says: the one place that decides what is validated and tested.
+
+Copies and groups never cross a hold-out, and nothing that the starting model was trained on is held out. The user's
+own parts stay whole, and their images that training sees are marked.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from jaxres.data import account, copies, holdout, images, lineage
+from jaxres.data.dataset import Dataset
+from jaxres.data.hashes import Hasher, Hashes, digest
+from jaxres.data.sources.classified import Classified
+from jaxres.data.split import Part, Split, rows_of
+from jaxres.errors import JaxresError, some
+
+MOST_READ = 100_000
+"""A training set up to this size is read before the run. Of a larger one only a sample is."""
+WITHHELD = "it is a copy of an image that is scored"
+_SAMPLED = 1000
+_TITLES = {"val": "Validation", "test": "Test"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """How to hold images out.
+
+    Attributes:
+        lineage: that of the starting model.
+        trained: gives a mask of the images that it was trained on, if it has no lineage to say so.
+        by_image: copies and groups are not regarded, as the run began without that.
+    """
+
+    fraction: float | None = None
+    seed: int = 0
+    lineage: np.ndarray | None = None
+    trained: Callable[[Dataset], np.ndarray] | None = None
+    by_image: bool = False
+    hasher: Hasher = dataclasses.field(default_factory=Hasher)
+
+
+def divide(sets: Mapping[str, Dataset], request: Request, hold_out: bool) -> Split:
+    """The split of a "train" set and of any "val" and "test" set. With `hold_out`, validation comes from the first."""
+    pool = _Pool(sets, request)
+    held = pool.hold_out() if hold_out else pool.read_for_own_parts()
+    train, count = sets["train"], len(sets["train"])
+    places = {"train": np.flatnonzero(~held)} | ({"val": np.flatnonzero(held)} if held.any() else {})
+    places |= {name: np.arange(*pool.spans[name]) for name in sets if name != "train"}
+    data = dict(sets) | ({"train": train.take(~held), "val": train.take(held)} if held.any() else {})
+    seen = pool.tied_to(np.pad(~held, (0, len(pool.names) - count)) | pool.trained)
+
+    if repeats := np.count_nonzero(pool.originals[:count] != np.arange(count)):
+        example = int(np.argmax(pool.originals[:count] != np.arange(count)))
+        account.note("Copies", f"{repeats:,} images repeat another, such as {pool.described(example)}.")
+    parts = {name: pool.part(name, data[name], places[name], seen) for name in _TITLES if name in places}
+    if held.any():
+        _say_held_out(data["train"], data["val"], pool, request.seed)
+    elif hold_out:
+        account.note("Validation", "no image can be spared, so the figures are those of the training images.")
+    if pool.is_large and not request.by_image:
+        scored = np.concatenate([places[name] for name in parts] or [np.zeros(0, int)])
+        data["train"] = _withholding(data["train"], pool.digests[scored[~seen[scored]]])
+    return Split(
+        data["train"],
+        parts.get("val", Part(train, all_seen=True, chooses=True)),
+        parts.get("test"),
+        pool.lineage(places, seen),
+        {name: pool.digests[own] for name, own in places.items()},
+        lambda: rows_of(pool.names, places, pool.originals, pool.groups),
+    )
+
+
+def for_scoring(
+    dataset: Dataset,
+    digests: np.ndarray,
+    keys: np.ndarray | None,
+    trained: Callable[[Dataset], np.ndarray] | None,
+) -> Part:
+    """A set on its own, from its digests and from what a model has met; see `Request`."""
+    read = np.flatnonzero(digests)
+    units = copies.firsts(len(dataset), copies.equal(digests[read], read), _same_group(dataset.groups))
+    seen = lineage.has(keys, lineage.TRAINED, digests) | _trained_by_name(dataset, keys, trained)
+    chose = lineage.has(keys, lineage.VALIDATED, digests)
+    return _part(dataset, np.isin(units, units[seen]), units, bool(2 * chose.sum() > len(read)))
+
+
+def _part(dataset: Dataset, seen: np.ndarray, units: np.ndarray, chooses: bool) -> Part:
+    names, tied = dataset.names, np.flatnonzero(np.bincount(units)[units] > 1)
+    numbers = {names[index]: unit for index, unit in zip(tied.tolist(), units[tied].tolist(), strict=True)}
+    return Part(
+        dataset, frozenset(names[index] for index in np.flatnonzero(seen).tolist()), numbers, chooses=chooses
+    )
+
+
+def _same_group(groups: np.ndarray | None) -> np.ndarray:
+    if groups is None:
+        return np.zeros((2, 0), int)
+    grouped = np.flatnonzero(groups != "")
+    return copies.equal(groups[grouped], grouped)
+
+
+class _Pool:
+    """The images of all sets in one row, those of the training set first.
+
+    Attributes:
+        originals: for each image, the first that is the same photo.
+        units: the first that it belongs with, through copies and groups.
+        trained: whether the starting model was trained on it.
+    """
+
+    def __init__(self, sets: Mapping[str, Dataset], request: Request) -> None:
+        self._sets, self._request, self._train = sets, request, sets["train"]
+        self.is_large = len(self._train) > MOST_READ
+        self.names = list(itertools.chain.from_iterable(own.names for own in sets.values()))
+        ends = itertools.pairwise(itertools.accumulate(map(len, sets.values()), initial=0))
+        self.spans, self.groups = dict(zip(sets, ends, strict=True)), None
+        if any(own.groups is not None for own in sets.values()):
+            self.groups = np.concatenate(
+                [np.full(len(own), "") if own.groups is None else own.groups for own in sets.values()]
+            )
+        self._same_group = _same_group(self.groups)
+
+        keys = lineage.of_names if self.is_large else lineage.of_stems
+        named = self._train.location is not None  # Images in memory are only numbered.
+        self._name_keys = keys(self._train.names) if named else np.zeros(len(self._train), np.uint64)
+        self._hashes = {
+            name: request.hasher(own, decode=not self.is_large)
+            for name, own in sets.items()
+            if name != "train"
+        }
+        self._read(np.zeros(len(self._train), bool) if self.is_large else None)
+
+    def hold_out(self) -> np.ndarray:
+        """A mask of the training set's images to validate on."""
+        request, train, count = self._request, self._train, len(self._train)
+        strata = train.strata()
+        if request.by_image:
+            return holdout.held_out(strata, request.fraction, request.seed)
+        barred, avoided = self.tied_to(self.trained)[:count], None
+        if request.lineage is not None and train.location:
+            barred |= lineage.has(request.lineage, lineage.UNREAD, lineage.of_names(train.names))
+            avoided = lineage.has(request.lineage, lineage.NAMED, lineage.of_stems(train.names))
+        units = self.units[:count]
+        held = holdout.held_out(strata, request.fraction, request.seed, units, barred, avoided)
+        if self.is_large:
+            held = self._without_known_copies(held)
+        if not held.any() and (barred.any() or self.trained[:count].any()) and self._could_hold_out(strata):
+            raise JaxresError(
+                f"The starting model was trained on the images of {train.origin}, so none is left to validate on. "
+                "Name other images with --val."
+            )
+        return held
+
+    def read_for_own_parts(self) -> np.ndarray:
+        """Reads the training images that are likeliest to be in the other sets. None is held out."""
+        if self.is_large:
+            others = set(self.names[len(self._train) :])
+            self._read(self._sample() | np.fromiter(map(others.__contains__, self._train.names), bool))
+        return np.zeros(len(self._train), bool)
+
+    def tied_to(self, chosen: np.ndarray) -> np.ndarray:
+        """A mask of these images and all that belong with them."""
+        marked = np.zeros(len(self.names), bool)
+        marked[self.units[chosen]] = True
+        tied: np.ndarray = marked[self.units]
+        return tied
+
+    def described(self, index: int) -> str:
+        """An image's name, with why it is not on its own."""
+        name, original = self.names[index], self.originals[index]
+        if self.trained[index]:
+            return f"{name} (the starting model was trained on it)"
+        if original != index:
+            return f"{name} (a copy of {self.names[original]})"
+        return f"{name} (of {self.groups[index]})" if self.groups is not None and self.groups[index] else name
+
+    def part(self, name: str, data: Dataset, places: np.ndarray, seen: np.ndarray) -> Part:
+        """A set to score, whose images are at these places."""
+        known = places[seen[places]].tolist()
+        if name in self._sets:
+            shared = ""
+            if known:
+                how = (
+                    "are training images, or copies of one"
+                    if self.groups is None
+                    else "share a photo or a group with training"
+                )
+                shared = f" {len(known):,} of them {how}, such as {self.described(known[0])}."
+            when = "choose the best model" if name == "val" else "are scored once, at the end"
+            account.note(_TITLES[name], f"the {len(data):,} images of {data.origin} {when}.{shared}")
+        return _part(data, seen[places], self.units[places], name == "val")
+
+    def lineage(self, places: Mapping[str, np.ndarray], seen: np.ndarray) -> np.ndarray:
+        """The keys that a model gains by training on this split."""
+        names, location = self._name_keys[places["train"]], self._train.location or ""
+        roles = (lineage.UNREAD, lineage.unread_in(location)) if self.is_large else (lineage.NAMED,)
+        return np.concatenate(
+            [
+                lineage.having(lineage.TRAINED, self.digests[seen]),
+                lineage.having(lineage.VALIDATED, self.digests[places.get("val", slice(0))]),
+                *(lineage.having(role, names) for role in roles),
+            ]
+        )
+
+    def _read(self, chosen: np.ndarray | None) -> None:
+        """Hashes all training images or these, and ties all images that have been read."""
+        request, count = self._request, len(self.names)
+        own = request.hasher(self._train, chosen, decode=not self.is_large)
+        hashes = Hashes.joined([own, *self._hashes.values()])
+        self.digests, self.originals = hashes.digests, copies.find(hashes)
+        repeats = np.flatnonzero(self.originals != np.arange(count))
+        self.units = copies.firsts(count, np.stack([repeats, self.originals[repeats]]), self._same_group)
+        self.trained = lineage.has(request.lineage, lineage.TRAINED, self.digests) | np.concatenate(
+            [_trained_by_name(dataset, request.lineage, request.trained) for dataset in self._sets.values()]
+        )
+
+    def _sample(self) -> np.ndarray:
+        sample = np.zeros(len(self._train), bool)
+        sample[np.linspace(0, len(sample) - 1, _SAMPLED, dtype=int)] = True
+        return sample
+
+    def _without_known_copies(self, held: np.ndarray) -> np.ndarray:
+        """Reads these images and a sample, and gives those with a copy in the sample back to training."""
+        self._read(held | self._sample())
+        count = len(held)
+        held = held & ~self.tied_to(self.trained)[:count]
+        alone = held & ~self.tied_to(np.pad(~held, (0, len(self.names) - count)))[:count]
+        if alone.any() or not held.any():
+            return alone
+        units = np.unique(self.units[:count][held])  # The set is a few photos, many times over.
+        return np.isin(self.units[:count], units[: len(units) // 5])
+
+    def _could_hold_out(self, strata: np.ndarray) -> bool:
+        return bool(holdout.held_out(strata, None, 0, self.units[: len(strata)]).any())
+
+
+def _trained_by_name(
+    dataset: Dataset, keys: np.ndarray | None, trained: Callable[[Dataset], np.ndarray] | None
+) -> np.ndarray:
+    """A mask of the images that a model was trained on, though it has no digests of them."""
+    if keys is None or (location := dataset.location) is None:
+        return trained(dataset) if trained else np.zeros(len(dataset), bool)
+    return lineage.has(keys, lineage.unread_in(location), lineage.of_names(dataset.names))
+
+
+def _withholding(train: Dataset, digests: np.ndarray) -> Dataset:
+    """The set, in which an image with one of these digests is skipped when it is met."""
+    fetch, withheld = train.fetch, frozenset(digests.tolist())
+
+    def checked(name: str) -> images.Stored:
+        image = fetch(name)
+        if digest(image) in withheld:
+            raise images.BadImageError(name, WITHHELD)
+        return image
+
+    account.note(
+        "Copies",
+        "the set is too large to read first, so exact copies of scored images are skipped as they are met.",
+    )
+    return dataclasses.replace(train, fetch=checked)
+
+
+def _say_held_out(train: Dataset, val: Dataset, pool: _Pool, seed: int) -> None:
+    count = len(train) + len(val)
+    how = [f"{len(val):,} of the {count:,} images are held out", *["by class"] * bool(train.classes)]
+    if (pool.units[:count] != np.arange(count)).any():
+        how.append(f"with {'copies' if pool.groups is None else 'copies and groups'} kept together")
+    if pool.trained[:count].any():
+        how.append("from those that the starting model was not trained on")
+    lacking = ""
+    if isinstance(train, Classified) and isinstance(val, Classified) and train.kind != "segmentation":
+        names = sorted(set(train.present()) - set(val.present()))
+        lacking = f" None can be spared of {some(names)}." if names else ""
+    account.note("Validation", f"{', '.join(how)} (seed {seed}).{lacking} To use others, pass --val.")

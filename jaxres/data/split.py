@@ -1,0 +1,70 @@
+"""A run's data in its parts, and what ties the scored images to those that are trained on."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from jaxres.data.dataset import Dataset
+from jaxres.data.sources.streams import Stream
+
+COLUMNS = ("image", "part", "copy_of", "group")
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Images to score.
+
+    Attributes:
+        seen: the names of those that are training images, copies of one, or in a group with one.
+        units: a number for each that belongs with others, as a copy or in a group. They are no independent samples.
+        all_seen: they are the training images, whatever their names.
+        chooses: their score chose the model.
+    """
+
+    data: Dataset | Stream
+    seen: frozenset[str] = frozenset()
+    units: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    all_seen: bool = False
+    chooses: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """What a run trains on, chooses its model by, and is tested on.
+
+    Attributes:
+        lineage: the keys that a model gains by it; see `data.lineage`.
+        digests: by part, those of its images, with 0 for one that was not read.
+        rows: gives a row of `COLUMNS` for each image.
+    """
+
+    train: Dataset | Stream
+    val: Part
+    test: Part | None = None
+    lineage: np.ndarray | None = None
+    digests: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    rows: Callable[[], Iterable[tuple[str, ...]]] = tuple
+
+    @property
+    def sets(self) -> list[Dataset | Stream]:
+        """The data of every part."""
+        return [self.train, *(part.data for part in (self.val, self.test) if part)]
+
+
+def rows_of(
+    names: list[str], parts: Mapping[str, np.ndarray], originals: np.ndarray, groups: np.ndarray | None
+) -> Iterator[tuple[str, ...]]:
+    """The rows of `COLUMNS`, from each part's indices into the names, and each image's original and group."""
+    originals_of = [""] * len(names)
+    for index in np.flatnonzero(originals != np.arange(len(names))).tolist():
+        originals_of[index] = names[originals[index]]
+    for part, indices in parts.items():
+        own = indices.tolist()
+        yield from zip(
+            map(names.__getitem__, own),
+            itertools.repeat(part),
+            map(originals_of.__getitem__, own),
+            itertools.repeat("") if groups is None else groups[indices].tolist(),
+        )
