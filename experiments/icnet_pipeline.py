@@ -25,6 +25,7 @@ PUBLISHED: dict[str, Any] = {
 SETTINGS: dict[str, dict[str, Any]] = {
     "camvid": {
         "source": "timm/resnet18.a1_in1k",
+        "data": {"ignore_label": 11},
         "pspnet": {"epochs": 4, "train_size": 193, "validate_every": 1000},
         "icnet": {"epochs": 14, "validate_every": 1000},
         "pruned": {"epochs": 12, "validate_every": 1000},
@@ -40,11 +41,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def main(name: str, data: str, folder: str, source: str | None = None) -> None:
     setting, out = SETTINGS[name], pathlib.Path(folder)
-    jaxres.finetune(
-        source or setting["source"], data, model="pspnet", out=out / "pspnet", **setting["pspnet"]
+    pspnet, icnet, pruned = (
+        setting.get("data", {}) | setting[stage] for stage in ("pspnet", "icnet", "pruned")
     )
-    jaxres.finetune(out / "pspnet", data, model="icnet", out=out / "icnet", **setting["icnet"])
-    small = jaxres.prune(out / "icnet", data, keep=0.5, out=out / "pruned", **setting["pruned"])
+    jaxres.finetune(source or setting["source"], data, model="pspnet", out=out / "pspnet", **pspnet)
+    jaxres.finetune(out / "pspnet", data, model="icnet", out=out / "icnet", **icnet)
+    small = jaxres.prune(out / "icnet", data, keep=0.5, out=out / "pruned", **pruned)
     jaxres.export(small, out / "icnet.onnx", overwrite=True)
 
     models = {stage: jaxres.load(out / stage) for stage in ("pspnet", "icnet", "pruned")}

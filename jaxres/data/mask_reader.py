@@ -38,9 +38,15 @@ class MaskReader(Reader):
         data, mask = self._fetch(name), self._mask(name)
         decoded = self._decode(data, name)
         if decoded.shape[:2] != mask.shape:
+            is_turned = decoded.shape[:2] == mask.shape[::-1]
+            fix = (
+                "Give both the same EXIF orientation."
+                if is_turned
+                else "Resize a mask only by nearest neighbour."
+            )
             raise JaxresError(
                 f"{name} is {decoded.shape[0]}x{decoded.shape[1]} and its mask {mask.shape[0]}x{mask.shape[1]}. "
-                "Give them one size; resize a mask only by nearest neighbour."
+                f"They need one size. {fix}"
             )
         both = np.dstack([self._prepare(decoded, name), resized(mask, self.preprocessing.size)])
         return both, zlib.crc32(mask.tobytes(), zlib.crc32(decoded.tobytes())), min(mask.shape)

@@ -53,6 +53,8 @@ def chosen(preprocessing: Preprocessing, sets: Mapping[str, list[Extent]], adapt
     """
     extents = [extent for own in sets.values() for extent in own]
     if not extents:
+        if preprocessing.windowed:
+            account.note("Pixels", "the images have 8 bits, so --pixel-range does not apply to them")
         return preprocessing
     if any(extent.has_gaps for extent in extents):
         account.note("Pixels", "some are NaN, which is read as black")

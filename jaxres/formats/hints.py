@@ -10,6 +10,7 @@ from PIL import Image
 
 from jaxres import files
 from jaxres.errors import JaxresError, brief
+from jaxres.formats import class_file
 from jaxres.formats.caffe import reader as caffe
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
@@ -48,8 +49,7 @@ def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
 def classes(hint: Any, count: int | None = None) -> list[str]:
     """The names that `--classes` gives, for a head of `count` classes: a list, or a file of lines."""
     if isinstance(hint, str | os.PathLike):
-        lines = files.read_text(files.locate(hint)).splitlines()
-        names, where = [line.strip() for line in lines if line.strip()], str(hint)
+        names, where = class_file.read(files.locate(hint), count).in_order(), str(hint)
     elif isinstance(hint, Iterable):
         names, where = [str(name) for name in hint], "classes="
     else:

@@ -14,7 +14,7 @@ from jaxres import console, pictures
 from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.data.dataset import Dataset
 from jaxres.data.mask_reader import IGNORE
-from jaxres.data.sources.classified import Classified, are_indices
+from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.masks import Masked
 from jaxres.errors import JaxresError, some
 from jaxres.layers import Resize
@@ -81,7 +81,7 @@ class Segmentation(Classification):
 
     def targets(self, data: Classified) -> Dataset:
         assert isinstance(data, Masked)
-        return data.numbered(self.names) if are_indices(data.classes) else super().targets(data)
+        return super().targets(data) if data.is_named else data.numbered(self.names)
 
     def defaults(self, model: Model, retraining: bool) -> dict[str, Any]:
         crop = tuple(min(_aligned(side * _CROP_SHARE), side) for side in model.preprocessing.size)

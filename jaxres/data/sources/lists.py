@@ -9,7 +9,7 @@ import numpy as np
 from jaxres import files
 from jaxres.data import account, images
 from jaxres.data.dataset import Dataset
-from jaxres.data.sources import delimited, locating, mask_layouts, path_column, roles
+from jaxres.data.sources import delimited, locating, mask_sets, path_column, roles
 from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.columns import Parser
 from jaxres.data.sources.roles import Entries
@@ -50,7 +50,9 @@ def of_table(
         raise JaxresError(
             f"Masks cannot be one of several heads. Name one column of {origin} with --label-column."
         )
-    return _pairs(files.Path(origin), entries, existing(entries.labels[0].cells, entries.lines), fetch)
+    return _pairs(
+        files.Path(origin), entries, existing(entries.labels[0].cells, entries.lines), fetch, options
+    )
 
 
 def labelled(
@@ -79,7 +81,7 @@ def _found(entries: Entries) -> Entries:
 
 
 def _pairs(
-    path: files.Path, entries: Entries, masks: list[str], fetch: Callable[[str], bytes]
+    path: files.Path, entries: Entries, masks: list[str], fetch: Callable[[str], bytes], options: DataOptions
 ) -> dict[str, Dataset]:
     """A list whose labels are the files of masks."""
     parts: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -87,14 +89,12 @@ def _pairs(
     for name, mask, split in zip(entries.paths, masks, splits, strict=True):
         if mask:
             parts[split][name] = mask
-    return {
-        split: _grouped(
-            mask_layouts.paired(f"{path} ({split})" if split else str(path), path.parent, pairs, fetch),
-            entries.paths,
-            entries.groups,
-        )
+    paired = {
+        split: mask_sets.Pairs(f"{path} ({split})" if split else str(path), path.parent, pairs, fetch)
         for split, pairs in parts.items()
     }
+    found = mask_sets.of(paired, fetch, options)
+    return {split: _grouped(own, entries.paths, entries.groups) for split, own in found.items()}
 
 
 def _grouped(dataset: Dataset, names: Sequence[str], groups: np.ndarray | None) -> Dataset:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import scenes
 from helpers.support import for_scoring
+from PIL import Image
 
 import jaxres
 from jaxres.data.mask_reader import JointAugmentation, resized
@@ -53,12 +54,11 @@ def test_lists_of_pairs(tmp_path, text):
     assert (found.tolist(), classes) == (MASK.tolist(), scenes.NAMES)
 
 
-@pytest.mark.parametrize("kind", ["palette", "16 bits", "grey as RGB", "past the last class"])
+@pytest.mark.parametrize("kind", ["palette", "16 bits", "grey as RGB"])
 def test_a_masks_values_are_kept(tmp_path, kind):
     stored = {
         "16 bits": MASK.astype("u2"),
         "grey as RGB": np.dstack([MASK] * 3),
-        "past the last class": MASK.clip(0, 3),
     }
     scenes.put(tmp_path / "images/a.png", IMAGE)
     scenes.put(tmp_path / "masks/a.png", stored.get(kind, MASK), palette=kind == "palette")
@@ -85,11 +85,11 @@ def test_cityscapes_ids_become_its_19_classes(tmp_path):
 @pytest.mark.parametrize(
     ("name", "mask", "message"),
     [
-        ("a.png", IMAGE, "holds colours"),
+        ("a.png", IMAGE, "which is which class"),
         ("a.jpg", MASK, "is a JPEG"),
         ("b.png", MASK, "have no mask: a.png"),
         ("a.png", MASK[:-1], "40x56 and its mask 39x56"),
-        ("a.png", MASK.clip(0, 4), "has the value 4"),
+        ("a.png", MASK.clip(0, 4), "--ignore-label 4"),
     ],
 )
 def test_a_wrong_mask_is_named(tmp_path, name, mask, message):
@@ -116,12 +116,36 @@ def test_splits_under_other_names_are_not_mixed(tmp_path):
     assert len(for_scoring(tmp_path / "images/val2017")) == 1
 
 
-def test_a_foreground_of_255_is_not_silently_ignored(tmp_path, tiny):
-    (tmp_path / "classes.txt").write_text("background\nobject")
+def test_masks_of_one_class_are_not_trained_on(tmp_path, tiny):
     scenes.put(tmp_path / "images/a.png", IMAGE)
     scenes.put(tmp_path / "masks/a.png", np.uint8(255) * (MASK == 1))
-    with pytest.raises(jaxres.JaxresError, match="save it as 1"):
-        jaxres.finetune(tiny, tmp_path)
+    with pytest.raises(jaxres.JaxresError, match="only one class"):
+        jaxres.finetune(tiny, tmp_path, ignore_label=255)
+
+
+def test_masks_lie_beside_their_images_as_roboflow_exports_them(tmp_path):
+    for part in ("train", "valid"):
+        scenes.put(tmp_path / part / "a_jpg.rf.1f.jpg", IMAGE)
+        scenes.put(tmp_path / part / "a_jpg.rf.1f_mask.png", MASK)
+        (tmp_path / part / "_classes.csv").write_text("Pixel Value, Class\n0, red\n1, green\n2, blue")
+    for data in (tmp_path, tmp_path / "train"):
+        found, classes = only_mask(data)
+        assert (found.tolist(), classes) == (MASK.tolist(), scenes.NAMES)
+    scenes.put(tmp_path / "valid/a_jpg.rf.1f_gt.png", MASK)
+    with pytest.raises(jaxres.JaxresError, match="has several masks"):
+        for_scoring(tmp_path)
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_a_mask_is_turned_upright_as_its_image_is(tmp_path, orientation, turns):
+    exif = Image.Exif()
+    exif[274] = orientation
+    for folder, upright in (("images", IMAGE), ("masks", MASK)):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(np.rot90(upright, turns)).save(tmp_path / folder / "a.png", exif=exif)
+    found = for_scoring(tmp_path)
+    scored = found.reader(Preprocessing(MASK.shape)).scored(found.names[0], 0)
+    assert (scored["image"].tolist(), scored["label"].tolist()) == (IMAGE.tolist(), MASK.tolist())
 
 
 def test_resizing_invents_no_class():
