@@ -27,6 +27,7 @@ class Extent:
 
     Attributes:
         low: with `high`, its extremes, apart from `markers`.
+        dim: the value that nine tenths of its pixels reach.
         bright: the value that all but 0.5% of its pixels stay within.
         markers: those of its values that often stand for a dead pixel or for no data.
         shades: how many different values a sample of its pixels has.
@@ -38,6 +39,7 @@ class Extent:
     bands: int
     low: float
     high: float
+    dim: float
     bright: float
     markers: frozenset[float]
     shades: int
@@ -61,6 +63,7 @@ class Extent:
             bands=pixels.shape[2] if pixels.ndim == 3 else 1,
             low=float(values.min()),
             high=float(values.max()),
+            dim=float(np.quantile(sample, 0.1, method="lower")),
             bright=float(np.quantile(sample, 0.995, method="lower")),
             markers=markers,
             shades=len(np.unique(sample)),

@@ -48,7 +48,7 @@ def _giving_back(words: list[str], most: int) -> Iterator[list[str]]:
     yield words
     for count, (start, flag) in itertools.product(range(1, most + 1), enumerate(words)):
         values = list(itertools.takewhile(lambda word: not word.startswith("-"), words[start + 1 :]))[:-count]
-        if flag in ("--label-column", "--task") and values:
+        if flag in ("--label-column", "--task", "--ignore-label") and values:
             yield [
                 *words[:start],
                 *(f"{flag}={value}" for value in values),

@@ -61,8 +61,10 @@ def chosen(preprocessing: Preprocessing, sets: Mapping[str, list[Extent]], adapt
     stored, span = preprocessing.pixel_range, ranges.span(extents)
     evidence = f"the values of {len(extents):,} {extents[0].dtype.name} images are {ranges.text(span)}"
     if stored and preprocessing.windowed:
-        if span[0] < span[1] and (span[1] <= stored[0] or stored[1] <= span[0]) and len(extents) > 1:
-            raise JaxresError(f"The pixel range is {ranges.text(stored)}, but {evidence}. {_ASK}.")
+        if _are_blank(stored, span, extents):
+            raise JaxresError(
+                f"The pixel range is {ranges.text(stored)}, but {evidence}, so they would be blank. {_ASK}."
+            )
         account.note("Pixels", f"{ranges.text(stored)}, as --pixel-range gave it; {evidence}")
         return preprocessing
     own = ranges.of_images(extents)
@@ -78,6 +80,14 @@ def chosen(preprocessing: Preprocessing, sets: Mapping[str, list[Extent]], adapt
     _refuse_doubtful(own, sets)
     account.note("Pixels", f"{ranges.text(own)}, as {evidence} (--pixel-range)")
     return preprocessing.replace(pixel_range=own)
+
+
+def _are_blank(window: Range, span: Range, extents: list[Extent]) -> bool:
+    """Whether a window shows nothing of these images, as if it were meant for another scale."""
+    if ranges.of_images(extents) == (0, 1) and span[0] < span[1] and window[1] - window[0] >= 100:
+        return True
+    are_white = 2 * sum(own.dim > window[1] for own in extents) > len(extents)
+    return len(extents) >= ranges.ENOUGH_IMAGES and (are_white or span[1] <= window[0])
 
 
 def _holds(stored: Range, own: Range, span: Range, extents: list[Extent]) -> bool:

@@ -91,7 +91,7 @@ def read(path: files.Path, count: int | None = None) -> ClassFile:
     names = lines[start:]
     if len(names) == 1 and count != 1:
         names = _cells(names[0]) if count is None or len(_cells(names[0])) > 1 else names[0].split()
-        if found := len(names) > 1 and _marked(origin, names):
+        if len(names) > 1 and (found := _marked(origin, names)):
             return found
     elif len(names) > 2 and len(numbered := [n for n in names if re.fullmatch(rf"\d+{_GAP}\D.*", n)]) < len(
         names

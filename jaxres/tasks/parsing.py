@@ -107,6 +107,8 @@ class LabelParser:
     def conformed(self, data: Dataset) -> Dataset:
         """A set whose source names its classes itself, such as a folder, as the kind that was asked for."""
         kind = self._given_kind("")
+        if self.options.ignore_label and data.kind != "segmentation":
+            raise JaxresError(f"--ignore-label is for masks, and {data.origin} has none. Leave it out.")
         if isinstance(data, Classified) and data.kind == "classification":
             if kind == "multi_label":
                 return data.with_label_rows()

@@ -105,6 +105,9 @@ def test_a_given_range_is_a_window_that_the_model_keeps(tiny, base, tmp_path, ca
     command(capsys, "convert", "--pixel-range", -100, 155, base, tmp_path / "model")
     windowed = (GREY.astype(int) * 2 - 100).clip(0, 255).astype("u1")
     assert jaxres.evaluate(tmp_path / "model", data)["loss"] == loss_of(tiny, windowed)
+    for pictures in (GREY / 255, FORMS["16 bits"](GREY)):
+        with pytest.raises(jaxres.JaxresError, match="would be blank"):
+            jaxres.evaluate(tmp_path / "model", (pictures, LABELS))
     assert "black and then" in refusal(capsys, "evaluate", base, data, "--pixel-range", 9, 1)
 
 

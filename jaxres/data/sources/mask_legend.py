@@ -95,6 +95,7 @@ def of(origin: str, survey: Survey, file: ClassFile | None, ignore: Sequence[str
     elif values.reading == "colours":
         names = _of_colours(origin, used, file)
     else:
+        _refuse_misplaced_black(origin, survey.palette, used, file)
         names = _of_numbers(origin, used, ignored, file)
     left_out = _ignored_names(ignore, list(names.values()))
     names = {value: name for value, name in names.items() if value not in ignored and name not in left_out}
@@ -227,6 +228,17 @@ def _with_background(origin: str, names: _Names, used: set[int], file: ClassFile
             "unlabelled."
         )
     return {0: _BACKGROUND} | names if 0 in used and 0 not in names else names
+
+
+def _refuse_misplaced_black(origin: str, palette: Mapping[int, int], used: set[int], file: ClassFile) -> None:
+    """A program that makes a palette from a picture orders it as it likes, often with black last."""
+    black = [number for number in sorted(used - {IGNORE}) if palette.get(number) == 0]
+    if black and palette.get(0) and not file.numbers and _starts_with_background(file):
+        raise JaxresError(
+            f"In the palette of the masks of {origin}, 0 is {shown(palette[0], 'colours')} and black is {black[0]}, "
+            f"so either could be {file.names[0]}. In classes.txt, give each name its colour, as in "
+            f"`{file.names[0]} #000000`, or its number, as in `0 {file.names[0]}`."
+        )
 
 
 def _refuse_title(file: ClassFile, numbers: set[int]) -> None:

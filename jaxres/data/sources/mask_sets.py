@@ -58,7 +58,7 @@ def of(parts: Mapping[str, Pairs], read: Callable[[str], bytes], options: DataOp
         path = paths[split] or usual
         groups[path and class_file.read(path)].append(split)
 
-    found = {}
+    found: dict[str, Masked] = {}
     for splits in groups.values():
         survey = mask_survey.of(list(dict.fromkeys(m for s in splits for m in parts[s].masks.values())), read)
         labelled = (

@@ -86,6 +86,7 @@ def test_values_get_the_classes_that_were_meant(tmp_path, mask, names, ignore, m
     [
         ([TRUTH], "cat\ndog", "add `background` as the first line.*--ignore-label 2"),
         ([TRUTH], "Survey of May\na\nb\nc", "is a title, remove it"),
+        ([with_palette(2 - TRUTH, COLOURS[::-1])], "background\nb\nc", "either could be background"),
         ([TRUTH.clip(1)], "a\nb\nc", "number the lines"),
         ([TRUTH], "0 a\n1 b", "have 2, which .* does not name.*--ignore-label 2"),
         ([DISC * np.uint8(255)], "a\nb\nc", "only 0 and 255"),
@@ -159,6 +160,11 @@ def test_unnamed_values_take_a_models_classes(tmp_path, mask, classes):
     assert named(data.numbered(classes)) == expected([TRUTH], *classes)
     with pytest.raises(jaxres.JaxresError, match="--ignore-label"):
         data.numbered(classes[:2])
+
+
+def test_only_masks_have_labels_to_ignore(photos):
+    with pytest.raises(jaxres.JaxresError, match="--ignore-label is for masks"):
+        for_scoring(photos, ignore_label="red")
 
 
 def test_camvid_has_to_say_that_11_is_unlabelled(real_data):
