@@ -13,7 +13,7 @@ from jaxres import console, metrics, tables
 from jaxres.api import inspection
 from jaxres.cli.table import COMMANDS
 from jaxres.errors import JaxresError, some
-from jaxres.recipes import text as option_text
+from jaxres.recipes.config import read_config
 from jaxres.settings import Hints
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def convert(source: str, out: str, overwrite: bool = False, **hints: Any) -> Res
 
 
 def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    in_file = option_text.read_config(arguments["config"]) if "config" in arguments else {}
+    in_file = read_config(arguments["config"]) if "config" in arguments else {}
     for name, shown in (("data", "DATA"), ("out", "--out")):
         if not arguments.get(name) and not in_file.get(name):
             raise JaxresError(

@@ -3,15 +3,18 @@
 import argparse
 import contextlib
 import itertools
+import json
+import os
 import re
 import types
 import typing
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from jaxres import settings
 from jaxres.cli.table import COMMANDS, Argument
 from jaxres.errors import JaxresError, suggestion
+from jaxres.recipes.options import NEGATIVE_NUMBER
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +27,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=34),
         )
+        self._negative_number_matcher = NEGATIVE_NUMBER  # Before Python 3.14, -1e-5 is taken for a flag.
 
     def error(self, message: str) -> NoReturn:
         unknown = message.partition("unrecognized arguments: --")[2].split("=")[0].split()
@@ -32,7 +36,38 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(name: str, words: list[str]) -> dict[str, Any]:
-    """A command's arguments. `--label-column` and `--task` take several words, but leave SOURCE and DATA theirs."""
+    """A command's arguments. A list or a set of rules may be one word of JSON, which can hold any text, or nothing."""
+    found = _parsed(name, words)
+    for key in found.keys() & {key for group in COMMANDS[name].groups for key in group.model_fields}:
+        value = found[key]
+        if isinstance(value, list):
+            parts = [_from_json(word, [word]) for word in value]
+            if any(isinstance(part, dict) for part in parts):
+                rules = (
+                    settings.check(Annotated[dict[str, Any], settings.Rules], part, key) for part in parts
+                )
+                found[key] = {left: right for own in rules for left, right in own.items()}
+            else:
+                found[key] = [word for part in parts for word in part]
+        elif key in ("classes", "tree") and not os.path.exists(value):
+            found[key] = (
+                int(value) if key == "classes" and value.isdecimal() else _from_json(value, value, True)
+            )
+    return found
+
+
+def _from_json(word: str, otherwise: Any, nested: bool = False) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(word)
+        if isinstance(value, dict) or (
+            isinstance(value, list) and (nested or all(isinstance(item, str) for item in value))
+        ):
+            return value
+    return otherwise
+
+
+def _parsed(name: str, words: list[str]) -> dict[str, Any]:
+    """`--label-column` and `--task` take several words, but leave SOURCE and DATA theirs."""
     positionals = [flag for flag, _ in COMMANDS[name].arguments if not flag.startswith("-")]
     parser = parser_of(name)
     for attempt in _giving_back(words, len(positionals)):

@@ -37,7 +37,7 @@ MOST_VALIDATIONS = 10
 TRAINED_FOR_EACH_VALIDATED = 4
 
 NEW_HEAD_RATE = 5e-3
-"""A new head starts from nothing, so it gets a higher rate than the rest."""
+"""A new head starts from nothing, so it gets a higher rate than the rest, whatever `--lr` gives them."""
 NEW_HEAD_FACTOR_WITH_SGD = 10.0
 
 SMALL_FIRST = 0.6
@@ -46,7 +46,7 @@ STEPS_TO_SPARE = range(100, 1001)
 LOWER_LAYERS = ("stem", "stage1", "stage2")
 LOWER_RATE = 0.1
 OWN_PLAN = frozenset(
-    {"freeze", "freeze_norms", "freeze_late", "unfreeze", "lr", "lr_scale", "layer_decay", "optimizer"}
+    {"freeze", "freeze_norms", "freeze_late", "unfreeze", "lr_scale", "layer_decay", "optimizer"}
     | {"skip", "strict", "in_channels"}
 )
 """With any of these, the user has said how the layers are trained, or some of them may be new."""

@@ -3,6 +3,7 @@
 In a description, `{a|b}` stands for `a` in the help of finetune, and for `b` in that of train.
 """
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -19,10 +20,12 @@ from jaxres.settings import (
     Patterns,
     Positive,
     Precision,
+    Pruning,
     Renames,
     Rules,
     Settings,
     Size,
+    Splitting,
     option,
     rules,
 )
@@ -31,6 +34,8 @@ Multipliers = Annotated[dict[str, NotNegative], Rules]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]
 DEFAULT_SOURCE = "timm/resnet50.a1_in1k"
+NEGATIVE_NUMBER = re.compile(r"-\.?\d")
+"""Starts a word that is a value, though it has a dash."""
 
 
 class Start(Settings):
@@ -78,7 +83,8 @@ class Optimization(Settings):
     lr: NotNegative | None = option(
         None,
         "RATE",
-        "the peak learning rate (default: {from the size of the weights|0.1 for every 256 images of a batch})",
+        "the peak learning rate{, of all but a new head|} "
+        "(default: {from the size of the weights|0.1 for every 256 images of a batch})",
     )
     momentum: Fraction = option(0.9, "X", "SGD's momentum, or Adam's first beta")
     nesterov: bool = option(False, "", "use Nesterov's momentum")
@@ -147,7 +153,9 @@ class Augmenting(Settings):
     scales: Annotated[tuple[Annotated[float, Field(ge=0.05, le=20)], ...], Listed, Field(max_length=2)] = (
         option((), "X", "with masks: the least and the greatest zoom (default: 0.75 1.5)")
     )
-    flip: bool = option(True, "", "mirror half of the training images")
+    flip: bool | None = option(
+        None, "", "mirror half of the training images (default: on, unless that changes their labels)"
+    )
     pad: Annotated[int, Field(ge=0, le=1024)] | None = option(None, "PX", "pad and crop again, as for CIFAR")
     jitter: Fraction = option(0.0, "X", "vary brightness, contrast and saturation by this much, such as 0.4")
     lighting: Annotated[float, Field(ge=0, le=10)] = option(
@@ -270,6 +278,8 @@ class OwnLoss(Settings):
 
 RECIPE_GROUPS = (Optimization, Augmenting, Objective, Update)
 FLAG_GROUPS = (Start, DataOptions, Validation, *RECIPE_GROUPS, Computation, Running, Watching, Cluster, Hints)
+GROUP_OF = {name: group for group in (*FLAG_GROUPS, Pruning, Splitting) for name in group.model_fields}
+"""The group of each option that a command which trains can take."""
 
 
 class RunOptions(

@@ -48,6 +48,7 @@ class Recipe(Optimization, Augmenting, Objective, Update):
     train_size: tuple[int, int] = (224, 224)
     small_first: float = 0.0
     min_area: float = 1.0
+    flip: bool = True
     pad: int = 0
     teacher: bool = False
     mimic: float = 0.0

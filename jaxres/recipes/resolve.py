@@ -139,10 +139,9 @@ def _optimizer(
     found = {"lr": rate, "decay": decay, "momentum_is_beta": "momentum" in given}
     found["schedule"] = values.get("schedule") or ("step" if values.get("milestones") else "cosine")
     found["weight_decay"] = values.get("weight_decay", defaults.WEIGHT_DECAY[decay])
-    if "lr" not in values:
-        found["new_head_factor"] = (
-            defaults.NEW_HEAD_FACTOR_WITH_SGD if name == "sgd" else defaults.NEW_HEAD_RATE / rate
-        )
+    if rate and name in ("sgd", "adam", "adamw") and not facts.scratch and not facts.after_a_cut:
+        of_sgd = defaults.NEW_HEAD_FACTOR_WITH_SGD * _rate("sgd", model, images, facts)
+        found["new_head_factor"] = max((of_sgd if name == "sgd" else defaults.NEW_HEAD_RATE) / rate, 1.0)
     return found
 
 
@@ -178,7 +177,8 @@ def _phases(
         return {}
     found: dict[str, Any] = {"small_first": defaults.SMALL_FIRST} if on_cpu else {}
     lower, short = defaults.LOWER_LAYERS, values["steps"] in defaults.STEPS_TO_SPARE
-    if short and defaults.OWN_PLAN.isdisjoint(given) and _are_trained(lower, model):
+    said = {name for name, value in given.items() if name != "freeze_norms" or value}
+    if short and defaults.OWN_PLAN.isdisjoint(said) and _are_trained(lower, model):
         found["freeze"] = [f"batch_stats/{part}" for part in lower]
         found["lr_scale"] = dict.fromkeys(lower, defaults.LOWER_RATE)
         found["freeze_late"] = lower if on_cpu else ()

@@ -17,8 +17,7 @@ from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.data.split import COLUMNS, Split
 from jaxres.errors import JaxresError, some
 from jaxres.graph.graph import Graph
-from jaxres.recipes import refusals, resolve, text
-from jaxres.recipes.options import RECIPE_GROUPS, RunOptions
+from jaxres.recipes import resolve, text
 from jaxres.recipes.recipe import Recipe
 from jaxres.reporting import outputs
 from jaxres.runs import hosts, identity, migration
@@ -26,8 +25,6 @@ from jaxres.runs.job import Job, Plan
 from jaxres.version import __version__
 
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
-_RECIPE_OPTIONS = [name for group in RECIPE_GROUPS for name in group.model_fields]
-_ALWAYS_SHOWN = ("label_smoothing", "flip", "seed")
 
 
 class _AnotherRunError(JaxresError):
@@ -164,7 +161,7 @@ def _begin_anew(plan: Plan, own: dict[str, Any]) -> None:
     about = {
         "scores": metrics.to_json(plan.metrics),
         "trained_on": plan.feed.train.location or plan.feed.train.origin,
-        "config": _config(plan),
+        "config": text.resolved(plan.recipe, plan.job.options),
         "libraries": _versions(),
         "devices": [device.device_kind for device in jax.devices()],
         "precision": plan.step.precision,
@@ -186,43 +183,20 @@ def _resumed(plan: Plan, stored: dict[str, Any]) -> Plan:
         return Plan(job, recipe)
 
 
-def _config(plan: Plan) -> dict[str, Any]:
-    """Every option with its value in this run."""
-    options, recipe = plan.job.options, plan.recipe
-    values = (
-        dict(options)
-        | {name: getattr(recipe, name) for name in _RECIPE_OPTIONS}
-        | {"teacher": options.teacher}
-    )
-    if not recipe.optimizer:
-        values |= dict.fromkeys(refusals.SET_BY_OPTIMIZER) | {"optimizer": options.optimizer}
-    return {name: text.plain(value) for name, value in values.items()}
-
-
 def _versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in _LIBRARIES}
 
 
 def _announce(plan: Plan) -> None:
-    recipe, config, facts = plan.recipe, _config(plan), plan.facts
-    # What is off, or what has its default and could be left unsaid, is only in run.json.
-    unsaid = {name: text.plain(value) for name, value in RunOptions() if name not in _ALWAYS_SHOWN}
-    unsaid |= {
-        "metric": None if "metric" in plan.job.options.given else config["metric"],
-        "mimic": 0,
-        "small_first": 0,
-        "pad": 0,
-        "warmup": 0 if recipe.warmup_epochs is not None else None,
-    }
-    shown = {
-        name: config[name] for name in _RECIPE_OPTIONS if name not in unsaid or config[name] != unsaid[name]
-    }
-    console.say(f"Recipe: {text.as_flags(shown)}")
+    recipe, facts = plan.recipe, plan.facts
+    console.say(f"Recipe: {text.recipe_flags(recipe, plan.job.options, plan.job.task.unsupported)}")
     console.say(f"With jaxres {__version__}, {', '.join(map(' '.join, _versions().items()))}.")
     images = f"{facts.images:,} images" if facts.images else plan.feed.train.origin
     epochs = f" ({recipe.steps / recipe.steps_per_epoch:.3g} epochs)" if facts.images else ""
     crops = "" if facts.stream_batch else f" at {recipe.train_size[0]}x{recipe.train_size[1]}"
     optimizer = f"{recipe.optimizer} at {recipe.lr:g}" if recipe.optimizer else "your optimiser"
+    if plan.job.new_head and recipe.new_head_factor != 1:
+        optimizer += f" (the new head at {recipe.lr * recipe.new_head_factor:g})"
     console.say(
         f"Training on {images}, validating on {facts.validated:,}: {recipe.steps:,} steps{epochs} of "
         f"{recipe.batch_size * recipe.accumulate}{crops}, {optimizer}, {plan.step.precision} on "

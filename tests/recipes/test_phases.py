@@ -79,7 +79,7 @@ def test_a_short_run_spares_the_lower_layers_of_a_trained_network(trained, on_cp
 @pytest.mark.parametrize(
     "keywords",
     [
-        *({"steps": 99}, {"steps": 1001}, {"lr": 1e-3}, {"optimizer": "sgd"}),
+        *({"steps": 99}, {"steps": 1001}, {"optimizer": "sgd"}),
         *({"unfreeze": {"stem": 4}}, {"skip": "stem"}, {"small_first": 0.6}, {"size": 224}),
     ],
     ids=str,

@@ -12,8 +12,8 @@ from helpers.support import QUICK, changed, command, gap, tiny_model
 from PIL import Image
 
 import jaxres
+from jaxres.recipes.config import read_config
 from jaxres.recipes.recipe import Recipe
-from jaxres.recipes.text import read_config
 from jaxres.tasks.classification import Classification
 from jaxres.tasks.distillation import Distillation, Mimicry
 from jaxres.tasks.multi_label import MultiLabel
