@@ -16,7 +16,7 @@ Location = str | os.PathLike[str]
 
 _DRIVERS = {"gs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "az": ("az", "adlfs")}
 _REMOTE_SCHEMES = tuple(f"{scheme}://" for scheme in _DRIVERS)
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16"]
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -97,12 +97,14 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Reads such a file as UTF-8, UTF-16 or Windows-1252."""
+    """Reads such a file as UTF-8 or UTF-16. Nothing in a file tells one code page from another."""
     import charset_normalizer
 
     text = charset_normalizer.from_bytes(read_bytes(path), threshold=10, cp_isolation=_ENCODINGS).best()
     if text is None:
-        raise JaxresError(f"{path} is not text. Save it as UTF-8.")
+        raise JaxresError(
+            f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8 (in Excel, as CSV UTF-8)."
+        )
     return str(text)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxres import console
+from jaxres.data import account
 from jaxres.data.dataset import Dataset
 from jaxres.errors import JaxresError, some
 from jaxres.metrics import LOSS
@@ -84,11 +85,17 @@ class Columns(Dataset):
                 raise JaxresError(
                     f"No training image of {self.origin} has a label in {name}. Leave that column out."
                 )
+            if part.classes == ["1"]:
+                raise JaxresError(
+                    f"{self.origin} has no 0 in {name}, so there is nothing to tell 1 from. Leave that column out; or, "
+                    "if an empty cell means no, pass --task multi-label."
+                )
         if lacking := [
             f"{name} {len(self) - len(part):,}" for name, part in self.parts.items() if len(part) < len(self)
         ]:
-            console.say(
-                f"Labels that are missing are left out of the loss and the scores: {some(lacking, 10)}."
+            account.note(
+                "Labels",
+                f"those that are empty or missing are left out of the loss and the scores: {some(lacking, 10)}",
             )
         return dataclasses.replace(
             self, parts={name: part.for_training() for name, part in self.parts.items()}

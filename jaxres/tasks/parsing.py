@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxres.data import account
 from jaxres.data.dataset import Dataset
 from jaxres.data.sources import cells, numbers, streams
 from jaxres.data.sources.classified import Classified
@@ -44,11 +45,15 @@ class LabelParser:
         described = self.model.heads if self.model else ()
         if len(described) > 1:
             return [head.name for head in described]
+        if self.model and self.model.multi_label and not described:  # Each class may have a column.
+            return self.model.classes or ()
         return described[0].names if described else ()
 
     @property
     def are_flags(self) -> bool:
         """Whether several label columns are the classes of one multi-label task."""
+        if self.options.task is None and self.options.multi_label is None:
+            return bool(self.model and self.model.multi_label and not self.model.heads)
         return self.options.task == "multi_label" or (
             self.options.task is None and bool(self.options.multi_label)
         )
@@ -81,10 +86,16 @@ class LabelParser:
 
         parts: dict[str, Dataset] = {}
         known = {}
-        for column, kind in zip(columns, kinds, strict=True):
+        marks = [_marks(column) for column in columns]
+        for column, kind, texts in zip(columns, kinds, marks, strict=True):
             known[column.name] = mask = _has_label(images.origin, column, kind)
-            if kind != "regression":
-                mask &= ~self._marked_by_minus_one(column)
+            # A column with gaps may happen to have no 0, and still use -1 as those beside it do.
+            has_zero = (
+                any("0" in own and "-1" in own for own in ([texts] if mask.all() else marks)) or "0" in texts
+            )
+            if kind != "regression" and "-1" in texts and self._lacks_minus_one(column.name, has_zero):
+                account.note("Labels", "-1 beside 0 is a missing label")
+                mask &= texts != "-1"
             labelled = dataclasses.replace(images.take(mask), origin=f"{images.origin} ({column.name})")
             if kind == "regression":
                 parts[column.name] = Measured.of(labelled, [column.take(mask)])
@@ -130,16 +141,23 @@ class LabelParser:
             )
         return val.numbered_like(self.train)
 
-    def _marked_by_minus_one(self, column: Column) -> np.ndarray:
+    def _lacks_minus_one(self, column: str, has_zero: bool) -> bool:
         """Where classes are numbered from 0, -1 is a missing label. Beside 1 alone, it is the class for "no"."""
-        texts = np.array(
-            [re.sub(r"[.,]0+$", "", str(cell)) if np.isscalar(cell) else "" for cell in column.cells]
+        trained = self._trained(column)
+        head = _by_name({own.name: own for own in self.model.heads}, column) if self.model else None
+        classes = trained.classes if trained else head.names if head else None
+        return has_zero if classes is None else "-1" not in classes
+
+    def _known(self, column: str) -> set[str]:
+        """The labels that are known to name classes."""
+        if not self.model:
+            return set(self.classes)
+        head = (
+            _by_name({own.name: own for own in self.model.heads}, column)
+            if len(self.model.heads) > 1
+            else None
         )
-        trained = self._trained(column.name)
-        head = _by_name({own.name: own for own in self.model.heads}, column.name) if self.model else None
-        classes = trained.classes if trained else head.names if head else ["-1"] if "0" not in texts else []
-        marked: np.ndarray = (texts == "-1") & ("-1" not in classes)
-        return marked
+        return {*self.classes, *(head.names if head else names_of(self.model) if self.model.classes else ())}
 
     def _trained(self, column: str) -> Data | None:
         """The training data's labels of a column."""
@@ -159,6 +177,8 @@ class LabelParser:
             return str(task)
         if self.options.multi_label is not None:
             return "multi_label" if self.options.multi_label else "classification"
+        if self.model and self.model.multi_label and not described:
+            return "multi_label"
         head = described[0] if len(described) == 1 else _by_name({own.name: own for own in described}, column)
         return head.kind if head and head.kind != OWN else None
 
@@ -167,14 +187,24 @@ class LabelParser:
         if kind := self._given_kind(column.name):
             return kind
         evidence, classifier = numbers.evidence(column, several), self.model and not self.model.heads
-        known = {*self.classes, *(names_of(self.model) if self.model and self.model.classes else ())}
-        if evidence == "classes" or (evidence == "either" and classifier) or _all_among(column, known):
+        # A user's loss does not say what it takes, and an error in years would run on logits too.
+        if (
+            evidence == "classes"
+            and getattr(self.options, "loss", None)
+            and numbers.could_be_quantities(column)
+        ):
+            evidence = "either"
+        if (
+            evidence == "classes"
+            or (evidence == "either" and classifier)
+            or _all_among(column, self._known(column.name))
+        ):
             return None
         if evidence == "quantities":
             return "regression"
         examples = some([str(cell) for cell in column.cells[:20] if not numbers.is_missing(cell)][:3])
         prefix = f"{column.name}=" if several else ""
-        is_row = np.ndim(first := column.cells[0]) or re.search(r"\d[\s,;|]+\d", str(first))
+        is_row = any(np.ndim(cell) or re.search(r"\d[\s,;|]+\d", str(cell)) for cell in column.cells[:20])
         fix = f"Pass --task {prefix}regression or --task {prefix}{'multi-label' if is_row else 'classification'}"
         raise JaxresError(
             f"The labels of {origin}{f' in {column.name}' if column.name else ''}, such as {examples}, could be "
@@ -184,9 +214,8 @@ class LabelParser:
     def _classified(self, images: Dataset, column: Column, kind: str | None, train: Data | None) -> Dataset:
         if kind == "segmentation":
             raise JaxresError(f"The labels of {images.origin} are not the files of masks. Leave out --task.")
-        found = cells.classified(
-            images, column, None if kind is None else kind == "multi_label", train.classes if train else ()
-        )
+        known = set(train.classes) if train else self._known(column.name)
+        found = cells.classified(images, column, None if kind is None else kind == "multi_label", known)
         return found.with_label_rows() if kind == "multi_label" else found
 
 
@@ -194,6 +223,13 @@ def _by_name(values: Mapping[str, Any], name: str) -> Any:
     """The value under a column's name, in whatever letter case."""
     place = names.find([name], list(values)).get(name)
     return None if place is None else list(values.values())[place]
+
+
+def _marks(column: Column) -> np.ndarray:
+    """The start of each label as text, where it is a single value."""
+    return np.array(
+        [re.sub(r"[.,]0+$", "", str(cell))[:3] if np.isscalar(cell) else "" for cell in column.cells]
+    )
 
 
 def _all_among(column: Column, classes: Collection[str]) -> bool:

@@ -207,3 +207,61 @@ def test_every_mark_of_a_missing_label(read):
     np.testing.assert_equal(found.target(1), missing)
     tags = read("kg,tags", ["1.5,a;b", "2.5,[]", "3.5,"], label_column=["kg", "tags"])
     assert [tags.target(index)["tags"].tolist() for index in range(3)] == [[1, 1], [0, 0], [-1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (list("AaBb") * 3, {"A": 3, "B": 3, "a": 3, "b": 3}),
+        (["A", "a"] * 3 + ["Z"] + ["z"] * 30, {"A": 3, "a": 3, "Z": 1, "z": 30}),
+        (["Cat"] + ["cat"] * 500 + ["dog"], {"cat": 501, "dog": 1}),
+        (["a"] + ["A", "B"] * 30, {"A": 31, "B": 30}),
+        (["hot\xa0dog", "hot dog\xa0", "hot  dog", "\u200bcat", "cat"], {"cat": 2, "hot dog": 3}),
+        (["True", "TRUE", "False"] * 2, {"False": 2, "True": 4}),
+    ],
+)
+def test_letter_case_tells_letters_apart_and_a_slip_is_no_class(read, cells, expected):
+    found = read("label", cells)
+    assert dict(zip(found.classes, found.counts(), strict=True)) == expected
+
+
+def test_two_common_spellings_of_a_word_are_a_question(read):
+    with pytest.raises(
+        jaxres.JaxresError, match=r"cat \(4\) and Cat \(3\), which differ only in letter case"
+    ):
+        read("label", ["cat"] * 4 + ["Cat"] * 3 + ["dog"])
+
+
+@pytest.mark.parametrize(
+    "bins",
+    [
+        ["(0, 10]", "(10, 20]"],
+        ["(-1, 0]", "(0, 1]"],
+        ["(0,5; 1,5]", "(1,5; 2,5]"],
+        ["[0.0, 0.5)", "[0.5, 1.0]"],
+        ["[0.5, 1.5]", "[1.5, 2.5]"],
+        ["(0, 2)", "(4, 6)", "(8, 12)"],
+    ],
+)
+def test_a_bin_is_one_class(read, bins):
+    found = read("age", bins * 2, "\t")
+    assert (found.kind, found.classes) == ("classification", bins)
+
+
+@pytest.mark.parametrize("mark", ["-1", "NA", "?"])
+def test_a_class_that_may_mark_a_missing_label_is_a_question(read, mark):
+    with pytest.raises(jaxres.JaxresError, match=r"class or a missing label.*--task classification"):
+        read("label", ["0", "1", mark])
+    assert mark in read("label", ["0", "1", mark], task="classification").classes
+
+
+def test_half_steps_with_a_comma_are_no_pairs_of_classes(read):
+    cells = ["1", "1,5", "2", "2,5", "4,5", "5"]
+    with pytest.raises(jaxres.JaxresError, match="--task regression or --task multi-label"):
+        read("Note", cells, ";")
+    assert read("Note", cells, ";", task="regression").labels[:, 0].tolist() == [1, 1.5, 2, 2.5, 4.5, 5]
+
+
+def test_whole_numbers_with_a_loss_of_ones_own_are_a_question(tiny, tmp_path):
+    with pytest.raises(jaxres.JaxresError, match="--task regression or --task classification"):
+        jaxres.finetune(tiny, (PIXELS, np.arange(40)), loss=lambda x, y: abs(x[:, 0] - y), out=tmp_path)

@@ -1,6 +1,7 @@
 """The classes in a column of labels: a table's cells, or a program's values."""
 
 import collections
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection
@@ -8,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxres import console
+from jaxres.data import account
 from jaxres.data.dataset import Dataset
+from jaxres.data.sources import spelling
 from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.columns import Column
 from jaxres.errors import JaxresError, brief, some
@@ -19,6 +21,9 @@ Cell = str | tuple[str, ...]
 
 _BLANK = {"", "#n/a", "n/a", "nan", "<na>", "null", "\\n"}
 _LISTED = re.compile(r"[\[({].*[\])}]", re.DOTALL)
+_RANGE = re.compile(r"[\[(]\s*(-?\d+(?:\.\d+)?)\s*,\s*(-?\d+(?:\.\d+)?)\s*[\])]")
+_HALF_OPEN = re.compile(r"\([^\[\]()]+[,;][^\[\]()]+\]|\[[^\[\]()]+[,;][^\[\]()]+\)")
+_INVISIBLE = re.compile("[\u200b\u2060\ufeff\u200e\u200f]")
 FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True) | dict.fromkeys(
     ("0", "0.0", "0,0", "-1", "-1.0", "-1,0", "false", "no"), False
 )
@@ -52,6 +57,21 @@ def are_flags(column: Collection[Cell]) -> bool:
     return all(isinstance(cell, str) and (is_blank(cell) or cell.casefold() in FLAGS) for cell in column)
 
 
+def are_ranges(texts: Collection[str], count: int) -> bool:
+    """Whether the different cells of a column of `count` are bins such as `(0, 10]`, and neither lists nor points."""
+    if any(map(_HALF_OPEN.fullmatch, texts)):
+        return True
+    if len(texts) < 2 or not all(map(_RANGE.fullmatch, texts)):
+        return False
+    ends = sorted((float(match[1]), float(match[2])) for match in map(_RANGE.fullmatch, texts) if match)
+    gaps = [start - end for (_, end), (start, _) in itertools.pairwise(ends)]
+    return (
+        all(start < end for start, end in ends)
+        and min(gaps) >= 0
+        and (not any(gaps) or count >= 2 * len(ends))
+    )
+
+
 def words(name: str) -> list[str]:
     """The words of a column's name, in lower case."""
     return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
@@ -64,12 +84,21 @@ def classified(images: Dataset, column: Column, several: bool | None, known: Col
         images: without labels.
         column: their labels.
         several: whether an image may have several classes, if the user has said.
-        known: the training classes, if these are other data's cells. Such a name is never parted.
+        known: the classes of the training data or of the model, if there is one. Such a name is never parted.
     """
     if column.lines is None:
         labels, classes = _of_values(column.cells, list(column.classes))
     else:
         labels, classes = _of_texts(images.origin, column, several, known)
+    # Beside one other class, or beside -2, -1 is no mark of a missing label.
+    marks = {"NA", "?"} | ({"-1"} if len(classes) > 2 and "-2" not in classes else set())
+    if doubtful := sorted(marks.intersection(classes).difference(known, column.classes)):
+        if several is None:
+            raise JaxresError(
+                f"{images.origin} has the label {doubtful[0]}, which may be a class or a missing label. Leave those "
+                f"images out, or pass --task {'multi-label' if labels.ndim > 1 else 'classification'} if it is a class."
+            )
+        account.note("Labels", f"{some(doubtful)} is a class, not a missing label")
     return Classified(
         images.origin, images.names, images.fetch, labels, classes, declared=True, groups=images.groups
     )
@@ -114,16 +143,21 @@ def _of_texts(
 ) -> tuple[np.ndarray, list[str]]:
     counts = collections.Counter(column.cells)
     texts = [cell for cell in counts if isinstance(cell, str) and not is_blank(cell) and cell != "[]"]
-    parted = dict(zip(texts, _parted(texts, several, column.spaced, known), strict=True))
+    if not several and are_ranges(texts, len(column.cells)):
+        account.note("Labels", f"each range, such as {texts[0]}, is one class")
+        parted = {text: [text] for text in texts}
+    else:
+        parted = dict(zip(texts, _parted(texts, several, column.spaced, known), strict=True))
     parts = {
         cell: tuple(map(class_name, parted.get(cell, ()) if isinstance(cell, str) else cell))
         for cell in counts
     }
     if several is None and any(len(names) > 1 for names in parts.values()):
         example = next(names for names in parts.values() if len(names) > 1)
-        console.say(
-            f"An image of {path} may have several classes, such as {some(list(example))}. "
-            "If each label is one class, pass --no-multi-label."
+        account.note(
+            "Labels",
+            f"an image of {path} may have several classes, such as {some(list(example))} "
+            "(--no-multi-label makes each label one class)",
         )
         several = True
     if not several and (odd := {cell for cell, names in parts.items() if len(names) != 1}):
@@ -135,18 +169,20 @@ def _of_texts(
             "Correct or remove them; if an image may have any number of classes, pass --multi-label."
         )
 
-    # "Cat" and "cat" are one class, which keeps its commonest spelling.
-    spelling: dict[str, str] = {}
-    for cell, _ in counts.most_common():
-        for name in parts[cell]:
-            spelling.setdefault(name.casefold(), name)
-    classes = class_names.in_order(list(spelling.values()))
-    if doubtful := [name for name in classes if name in ("NA", "-1", "?")]:
-        console.say(
-            f"{path} has the class {some(doubtful)}. If that marks a missing label, remove those lines."
-        )
-    places = {name.casefold(): index for index, name in enumerate(classes)}
-    rows = label_rows([[places[name.casefold()] for name in parts[cell]] for cell in counts])
+    if several and (empty := sum(count for cell, count in counts.items() if not parts[cell])):
+        account.note("Labels", f"{empty:,} images of {path} have no class")
+
+    uses: collections.Counter[str] = collections.Counter()
+    for cell, count in counts.items():
+        uses.update(dict.fromkeys(parts[cell], count))
+    if column.classes:  # The cells are their numbers.
+        classes, places = list(column.classes), {name: int(name) for name in uses}
+    else:
+        class_of = spelling.classes(path, uses, known)
+        classes = class_names.in_order(list(set(class_of.values())))
+        numbers = {name: index for index, name in enumerate(classes)}
+        places = {name: numbers[own] for name, own in class_of.items()}
+    rows = label_rows([[places[name] for name in parts[cell]] for cell in counts])
     row_of = {cell: index for index, cell in enumerate(counts)}
     labels = rows[np.fromiter(map(row_of.__getitem__, column.cells), np.int32, len(column.cells))]
     return labels if several else labels[:, 0], classes
@@ -156,7 +192,8 @@ def _parted(
     texts: list[str], several: bool | None, spaced: bool | None, known: Collection[str]
 ) -> list[list[str]]:
     whole = [[text] for text in texts]
-    if all(text in known or re.fullmatch(r"\d+([.,]0+)?", text) for text in texts):
+    folded = {name.casefold() for name in known}
+    if all(text.casefold() in folded or re.fullmatch(r"\d+([.,]0+)?", text) for text in texts):
         return whole
     rows = [re.split(r"[\s,;|]+", text.strip("[]() ")) for text in texts]
     if all(len(row) == len(rows[0]) > 1 and all(map(_FLAG.fullmatch, row)) for row in rows):
@@ -191,5 +228,6 @@ def _items(inside: str) -> list[str]:
 
 
 def class_name(label: str) -> str:
-    """A spreadsheet or pandas writes the class 3 as 3.0, or as 3,0."""
+    """The label without what nobody sees in it. A spreadsheet or pandas writes the class 3 as 3.0, or as 3,0."""
+    label = " ".join(_INVISIBLE.sub("", label).split())
     return unicodedata.normalize("NFC", re.sub(r"^(-?\d+)[.,]0+$", r"\1", label))

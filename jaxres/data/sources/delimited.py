@@ -38,7 +38,7 @@ def read(path: files.Path, finder: Finder, path_column: str | None = None) -> Ta
         itertools.islice((line for line in io.StringIO(text[:1_000_000]) if line.strip()), _SAMPLED)
     )
     try:
-        separator = _separator(head)
+        separator = _separator(head, finder)
         sample = itertools.islice(_rows(text[:1_000_000], separator), _SAMPLED)
         header, first_line, width = _beginning(path, list(sample), finder, path_column)
         lines, cells = _regular(text, separator, first_line, width) or _irregular(
@@ -67,16 +67,22 @@ def _text(path: files.Path) -> str:
     return files.read_text(path).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _separator(head: str) -> str:
+def _separator(head: str, finder: Finder) -> str:
     """The one that cuts the most lines into an image's name and more."""
 
-    def score(separator: str) -> tuple[int, int]:
-        rows = [cells for _, cells in _rows(head, separator) if sum(map(bool, cells)) > 1]
-        named = sum(any(map(images.is_named, cells)) for cells in rows)
-        # A title is one line, so it cannot outvote a separator that cuts as many of the others.
-        return named, named or len(rows)
+    cuts = {
+        separator: [cells for _, cells in _rows(head, separator) if sum(map(bool, cells)) > 1]
+        for separator in ("\t", ",", ";", "|", _LIST)
+    }
+    named = {key: sum(any(map(images.is_named, cells)) for cells in rows) for key, rows in cuts.items()}
+    tied = [key for key in cuts if named[key] == max(named.values())]
 
-    best = max(("\t", ",", ";", "|", _LIST), key=score)
+    def score(key: str) -> tuple[int, int]:
+        """Only the files can tell if the paths have no suffix, or if a label before them holds a separator."""
+        found = sum(any(map(finder.has, cells)) for cells in cuts[key][: 2 * _MOST_TITLES])
+        return found, 0 if found or named[key] else len(cuts[key])
+
+    best = max(tied, key=score) if len(tied) > 1 else tied[0]
     return _SPACES if best == _LIST and _has_spaced_columns(head) else best
 
 
@@ -123,19 +129,22 @@ def _beginning(
     path: files.Path, rows: list[Row], finder: Finder, path_column: str | None
 ) -> tuple[list[str], int, int]:
     """The header, if there is one; the line on which the data starts; and the number of columns."""
-    filled = [row for row in rows if sum(map(bool, row[1])) > 1 or any(map(images.is_named, row[1]))]
+    has_suffixes = any(images.is_named(cell) for _, cells in rows for cell in cells)
+    is_file = images.is_named if has_suffixes else finder.has
+    filled = [row for row in rows if sum(map(bool, row[1])) > 1 or any(map(is_file, row[1]))]
     start = _first_row([cells for _, cells in filled], finder, path_column)
     if start >= len(filled):
         raise JaxresError(f"{path} lists no images. {EXAMPLE}")
     header_line, header = filled[start - 1] if start else (0, [])
     body = [cells for _, cells in filled[start:]]
-    if len(header) < len(body[0]) and not any(map(names_paths, header)):  # A title that holds the separator.
+    is_sure = any(map(names_paths, header))
+    if len(header) < len(body[0]) and not is_sure:  # A title that holds the separator.
         header = []
     # A row with one cell is a title above the data, and an entry that lacks something below a header.
     first_line = min(
         line
         for line, cells in rows
-        if line >= filled[start][0] or (line > header_line and (header or _is_like(cells, body)))
+        if line >= filled[start][0] or (line > header_line and (is_sure or _is_like(cells, body)))
     )
     if titles := [line for line, _ in rows if line < (header_line if header else first_line)]:
         account.note("Titles", f"what {path.name} has down to line {titles[-1]} is no data")
@@ -154,9 +163,7 @@ def _first_row(rows: list[list[str]], finder: Finder, path_column: str | None) -
     top = list(enumerate(rows[:_MOST_TITLES]))
     start = next((n for n, cells in enumerate(rows) if any(map(images.is_named, cells))), None)
     if start is None:  # The paths have no suffix.
-        start = next(
-            (n for n, cells in top if any(map(finder.count, ([cell] for cell in cells if cell)))), None
-        )
+        start = next((n for n, cells in top if any(map(finder.has, cells))), None)
     if start is None:
         start = next((n + 1 for n, cells in top if is_header(cells) or any(map(names_paths, cells))), 0)
     body = rows[start:]

@@ -9,7 +9,7 @@ import numpy as np
 from jaxres import files
 from jaxres.data import account, images
 from jaxres.data.dataset import Dataset
-from jaxres.data.sources import delimited, locating, mask_sets, path_column, roles
+from jaxres.data.sources import locating, mask_sets, path_column, roles
 from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.columns import Parser
 from jaxres.data.sources.roles import Entries
@@ -20,16 +20,10 @@ from jaxres.settings import DataOptions
 _MOST_NAMED = 20
 
 
-def read(path: files.Path, options: DataOptions, parser: Parser) -> dict[str, Dataset]:
-    """The listed images by split, or under "" if the list has no such column."""
-    finder = locating.Finder(path, options.root)
-    return of_table(delimited.read(path, finder, options.path_column), finder, options, parser)
-
-
 def of_table(
     table: Table, finder: locating.Finder, options: DataOptions, parser: Parser
 ) -> dict[str, Dataset]:
-    """The same for a table that has been read."""
+    """The listed images by split, or under "" if the table has no such column."""
     origin = table.origin
     entries = roles.entries(table, *path_column.find(table, options.path_column, finder), options, parser)
     root = finder.root(entries.paths)

@@ -6,7 +6,7 @@ import functools
 import os
 import posixpath
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxres import files
 from jaxres.data import images
@@ -26,19 +26,31 @@ class Finder:
             )
         usual = (table.parent, table.parent / table.stem, table.parent / "images", files.Path("."))
         self._roots = (files.locate(given),) if given else usual
-        self._spellings = functools.cache(lambda root, folder: _by_spelling(_contents(root, folder)))
+        self._names = functools.cache(lambda root, folder: frozenset(_contents(root, folder)))
+        self._spellings = functools.cache(lambda root, folder: _by_spelling(self._names(root, folder)))
+
+    def has(self, name: str) -> bool:
+        """Whether a cell names an image in any of the places."""
+        return any(images.is_named(self._file(root, name)) for root in self._roots)
 
     def count(self, listed: Sequence[str]) -> int:
         """How many different files a sample of these entries names."""
-        return max(self._count(root, listed) for root in self._roots)
+        return max(self._count(root, listed, images.is_named) for root in self._roots)
 
     def root(self, listed: Sequence[str]) -> files.Path:
         """The place in which most of a sample of these entries are."""
-        return max(self._roots, key=lambda root: self._count(root, listed))
+        return max(self._roots, key=lambda root: self._count(root, listed, bool))
 
-    def _count(self, root: files.Path, listed: Sequence[str]) -> int:
+    def _count(self, root: files.Path, listed: Sequence[str], counts: Callable[[str], bool]) -> int:
         sample = [*listed[:_PROBED], *listed[:: len(listed) // _PROBED + 1]]
-        return len(set(self.existing(root, sample)) - {""})
+        return sum(map(counts, {self._file(root, name) for name in sample}))
+
+    def _file(self, root: files.Path, name: str) -> str:
+        head, slash, tail = name.replace("\\", "/").rpartition("/")
+        folder = head + slash
+        if tail not in self._names(root, folder):
+            tail = self._spellings(root, folder).get(_folded(tail), "")
+        return folder + tail if tail else ""
 
     def existing(self, root: files.Path, listed: list[str]) -> list[str]:
         """Each entry's file, or "". Folders are listed once each: asking for a million files takes minutes."""
@@ -53,13 +65,7 @@ class Finder:
             each = threads.map if files.is_remote(root) else map
             for folder, names in zip(wanted, each(functools.partial(_contents, root), wanted), strict=True):
                 absent.update(folder + tail for tail in set(wanted[folder]).difference(names))
-
-        def other(name: str) -> str:
-            folder = name[: name.rfind("/") + 1]
-            match = self._spellings(root, folder).get(_folded(name[len(folder) :]))
-            return folder + match if match else ""
-
-        return [other(name) if name in absent else name for name in found] if absent else found
+        return [self._file(root, name) if name in absent else name for name in found] if absent else found
 
 
 def joined(root: files.Path, name: str) -> files.Path:
@@ -76,7 +82,7 @@ def _contents(root: files.Path, folder: str) -> list[str]:
         return []
 
 
-def _by_spelling(names: list[str]) -> dict[str, str]:
+def _by_spelling(names: Iterable[str]) -> dict[str, str]:
     """The images under their names in another case, and without their suffix, where that leaves no doubt."""
     spellings = collections.defaultdict(list)
     for name in filter(images.is_named, names):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxres import console
+from jaxres.data import account
 from jaxres.data.sources import cells
 from jaxres.data.sources.columns import Column
 from jaxres.errors import JaxresError, brief, some
@@ -59,7 +59,11 @@ def evidence(column: Column, among_others: bool = False) -> Evidence:
     if column.lines is None:
         return _of_values(column, named)
     texts = {cell for cell in set(column.cells) if not is_missing(cell)}
-    if not texts or not all(isinstance(text, str) for text in texts):
+    if (
+        not texts
+        or not all(isinstance(text, str) for text in texts)
+        or cells.are_ranges(texts, len(column.cells))
+    ):
         return "classes"
     if _has_decimal_commas(texts, column.name) and not all(map(str.isdigit, map(cells.class_name, texts))):
         return _of_commas(texts, named)
@@ -73,6 +77,16 @@ def evidence(column: Column, among_others: bool = False) -> Evidence:
     del units["", ""]
     measured = max(units.values(), default=0) + sum(bool(_GROUPED.fullmatch(text)) for text in texts)
     return "either" if len(texts) > (2 if named else _FEW) and 2 * measured > len(texts) else "classes"
+
+
+def could_be_quantities(column: Column) -> bool:
+    """Whether these are whole numbers, other than a few that count from 0 or 1 or that are called classes."""
+    if column.classes or _CLASS_WORDS.intersection(cells.words(column.name)) or np.ndim(column.cells[0]):
+        return False
+    texts = {cells.class_name(str(cell)) for cell in column.cells if not is_missing(cell)}
+    if len(texts) < 3 or not all(map(str.isdecimal, texts)):
+        return False
+    return len(texts) > _FEW or max(map(int, texts)) > _FEW
 
 
 def is_missing(cell: Any) -> bool:
@@ -106,7 +120,7 @@ def read(origin: str, column: Column) -> np.ndarray:
         )
     decimal_comma = _has_decimal_commas(texts, column.name)
     if decimal_comma:
-        console.say(f"The commas in {origin} are decimal marks, as in {commas[0]}.")
+        account.note("Labels", f"the commas in {origin} are decimal marks, as in {commas[0]}")
     rows = {text: _row(str(text).replace(",", ".") if decimal_comma else str(text)) for text in texts}
     width = int(np.bincount([len(row) for row in rows.values() if row] or [1]).argmax())
     lines = zip(column.lines, column.cells, strict=True)
@@ -141,11 +155,14 @@ def _of_commas(texts: Collection[str], named: bool) -> Evidence:
     pairs = [(match[1], match[2]) for match in map(_WITH_COMMA.fullmatch, texts) if match]
     alone = {left for left, _ in pairs}.union(texts)
     never_classes = any(left == right or (right[0] == "0" and len(right) > 1) for left, right in pairs)
-    unseen = len(pairs) > _FEW and 2 * sum(right not in alone for _, right in pairs) > len(pairs)
+    mostly_new = 2 * sum(right not in alone for _, right in pairs) > len(pairs)
+    unseen = len(pairs) > _FEW and mostly_new
     ascending = all(int(left) < int(right) for left, right in pairs)
     if never_classes or named or (unseen and not ascending) or any(t[0] == "-" for t in texts):
         return "quantities"
-    return "classes" if ascending and not unseen else "either"
+    # 1,5 and 2,5 are more likely half steps than classes that come only with the class 5.
+    are_steps = {right for _, right in pairs} <= {"0", "5", "25", "50", "75"}
+    return "classes" if ascending and not mostly_new and not are_steps else "either"
 
 
 def _of_values(column: Column, named: bool) -> Evidence:

@@ -14,6 +14,7 @@ from jaxres.data.sources.table import LABEL_NAMES, Table, plain
 from jaxres.errors import JaxresError
 from jaxres.settings import DataOptions
 
+_NO_LABELS = {"text", "caption", "captions", "prompt", "objects"}
 _AXES = {"x", "y", "z"}
 
 
@@ -44,6 +45,12 @@ class Entries:
 def entries(table: Table, path: int, mask: int | None, options: DataOptions, parser: Parser) -> Entries:
     """The entries, given the places of the images and of any masks."""
     usual = [name for name in parser.usual_columns if plain(name) in table.names]
+    if (
+        parser.are_flags
+        and not isinstance(options.task, dict)
+        and not all(cells.are_flags(table.values(table.names.index(plain(name)))) for name in usual)
+    ):
+        usual = []  # A class may have the name of another column.
     named = [table.find(name, "--label-column") for name in options.label_column or usual]
     if len(set(named)) < len(named):
         raise JaxresError(f"--label-column names a column of {table.origin} twice. Name each once.")
@@ -117,6 +124,11 @@ def _labels(table: Table, free: list[int], parser: Parser) -> tuple[list[int], b
     if not free:
         raise JaxresError(f"{table.origin} has paths but no labels. {delimited.EXAMPLE}")
     if len(free) == 1:
+        if table.names[free[0]] in _NO_LABELS:
+            raise JaxresError(
+                f"{table.origin} has only {table.title(free[0])} beside its images, which holds captions or boxes as "
+                "a rule. Add a column of labels, or name that one with --label-column."
+            )
         return free, False
     all_flags = all(table.header[place] and cells.are_flags(table.values(place)) for place in free)
     # Among three or more columns of flags, "target" is a class like the others.

@@ -3,7 +3,7 @@
 import functools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from jaxres import files
@@ -17,7 +17,7 @@ class DamagedRecordError(ValueError):
     """A record is cut short, or does not match its checksum."""
 
 
-def scan(path: files.Path, kind: str) -> Iterator[tuple[int, bytes]]:
+def scan(path: files.Path, kind: str) -> Generator[tuple[int, bytes], None, None]:
     """Every record in order, each with the place by which `read` finds it."""
     if kind == "array_record":
         with _array_record(str(path)) as reader:

@@ -84,6 +84,29 @@ class Table:
         )
 
 
+def joined(origin: str, tables: Sequence[Table], splits: Sequence[str] | None) -> Table:
+    """The rows of several tables, whose columns are matched by name, and a column with each table's part."""
+    keys = [[name or place for place, name in enumerate(own.header)] for own in tables]
+    names = list(dict.fromkeys(key for own in keys for key in own))
+    columns: list[list[Any]] = [[] for _ in names]
+    classes: dict[int, Sequence[str]] = {}
+    for table, own in zip(tables, keys, strict=True):
+        if len(set(own)) < len(own):
+            raise JaxresError(f"{table.origin} has two columns of one name. Rename one.")
+        for place, name in enumerate(names):
+            columns[place] += table.columns[own.index(name)] if name in own else [""] * len(table.lines)
+        for place, stated in table.classes.items():
+            if classes.setdefault(names.index(own[place]), stated) != stated:
+                raise JaxresError(
+                    f"The files of {origin} name different classes. Keep those of one set together."
+                )
+    header = [name if isinstance(name, str) else "" for name in names]
+    if splits:
+        header.append("split")
+        columns.append([split for table, split in zip(tables, splits, strict=True) for _ in table.lines])
+    return Table(origin, header, columns, [line for table in tables for line in table.lines], classes)
+
+
 def plain(name: str) -> str:
     """A column's name in plain words."""
     return " ".join(words(name))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -14,15 +15,16 @@ from typing import Any
 import numpy as np
 
 from jaxres import cache, console, files
-from jaxres.data import loader
+from jaxres.data import account, loader
 from jaxres.data.dataset import Dataset
 from jaxres.data.images import BadImageError
-from jaxres.data.sources import folders, shards, tfds_shims
+from jaxres.data.sources import parts, shards, tfds_shims
 from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.errors import JaxresError, brief, some, suggestion
 from jaxres.settings import DataOptions
 
 PREFIX = "tfds:"
+_PROBED = 100
 _NAME_AND_SPLIT = re.compile(r"((?:\w+://)?[^:]*(?::[\d*][\d.*]*)?)(?::(.+))?")
 
 
@@ -45,7 +47,9 @@ def open_splits(text: str, options: DataOptions) -> dict[str, Callable[[], Datas
         )
     found = _described(_prepared(match[1], options.data_dir), options)
     own = list(found.builder.info.splits)
-    usual = {split: name for split, spellings in folders.SPLITS.items() for name in spellings if name in own}
+    usual = {part: name for name, part in parts.by_name(own, text).items()}
+    if not match[2] and "test" in usual and len(usual) > 1 and not _has_labels(found, usual["test"]):
+        account.note("Test", f"{text}:{usual.pop('test')} has no labels, so it is not scored")
     if not match[2] and not usual and len(own) > 1:
         raise JaxresError(f"{text} has the splits {some(own, 10)}. Name one, as in {text}:{own[0]}.")
     chosen = {"": match[2]} if match[2] else usual or {"": own[0]}
@@ -125,26 +129,39 @@ def _described(builder: Any, options: DataOptions) -> _Set:
     return _Set(builder, kind, image, feature(tfds.features.ClassLabel, label, "--label-column"))
 
 
+def _has_labels(found: _Set, split: str) -> bool:
+    """Whether any of a split's first records has one. TFDS writes -1 for a label that is withheld."""
+    path = files.Path(found.builder.info.splits[split].file_instructions[0].filename)
+    try:
+        with contextlib.closing(shards.scan(path, found.kind)) as records:
+            first = itertools.islice(records, _PROBED)
+            return any(
+                max(_features(record)[found.label].int64_list.value, default=-1) >= 0 for _, record in first
+            )
+    except (OSError, shards.DamagedRecordError):
+        return True  # Reading it names the fault.
+
+
 def _read(found: _Set, name: str, split: str) -> Dataset:
     import tensorflow_datasets as tfds
 
     info, origin = found.builder.info, f"{PREFIX}{name}:{split}"
     try:
         wanted = "+".join(info.splits) if split == "all" else split
-        parts = info.splits[wanted].file_instructions
+        pieces = info.splits[wanted].file_instructions
     except (KeyError, ValueError, AssertionError) as error:
         raise JaxresError(
             f"{origin} is no split ({brief(error)}). The set has {some(list(info.splits))}; a part of one is "
             "written like train[:90%]."
         ) from error
-    paths = [files.Path(part.filename) for part in parts]
+    paths = [files.Path(piece.filename) for piece in pieces]
     names, rows, places = [], [], {}
-    with console.progress("Indexing", sum(part.take for part in parts)) as show:
+    with console.progress("Indexing", sum(piece.take for piece in pieces)) as show:
         indexes = loader.parallel(
-            lambda i: _index(found, paths[i], parts[i].examples_in_shard), range(len(parts)), None
+            lambda i: _index(found, paths[i], pieces[i].examples_in_shard), range(len(pieces)), None
         )
-        for part, path, (own_places, labels) in zip(parts, paths, indexes, strict=True):
-            taken = range(part.skip, part.skip + part.take)
+        for piece, path, (own_places, labels) in zip(pieces, paths, indexes, strict=True):
+            taken = range(piece.skip, piece.skip + piece.take)
             names += [f"{path.name}#{index}" for index in taken]
             rows.append(labels[taken.start : taken.stop])
             places[path.name] = (path, own_places)
@@ -173,7 +190,7 @@ def _read(found: _Set, name: str, split: str) -> Dataset:
     labels = np.concatenate(padded)
     read = Classified(origin, names, fetch, labels if several else labels[:, 0], list(feature.names), True)
     if not several and (unlabelled := read.labels < 0).any():
-        console.say(f"Ignoring {unlabelled.sum():,} images of {origin} that have no label.")
+        account.note("Not used", f"{unlabelled.sum():,} images of {origin} that have no label")
         return read.take(~unlabelled)
     return read
 

@@ -1,10 +1,14 @@
 """What each column of a table is taken for: files, labels, parts or groups."""
 
 import numpy as np
+import pandas
 import pytest
 from helpers.support import splits
 
 import jaxres
+from jaxres.data.sources.opening import open_data
+from jaxres.settings import DataOptions
+from jaxres.tasks.parsing import LabelParser
 
 
 @pytest.fixture
@@ -164,3 +168,77 @@ def test_a_test_part_without_labels_is_left_out(read, mark, capsys):
     found = read("path,label,split", ["{file},0,train", "{file},1,train", f"{{file}},{mark},test"])
     assert (list(found), found["train"].classes) == (["train"], ["0", "1"])
     assert "1 test images" in capsys.readouterr().err
+
+
+def test_a_frames_parts_and_groups_are_kept():
+    columns = {"label": list("abab"), "patient_id": [7, 7, 8, 9], "split": ["train", "train", "dev", "test"]}
+    pictures = [bytes([48 + index]) for index in range(4)]
+    for data in (
+        pandas.DataFrame({"image": pictures} | columns, index=[3, 1, 2, 0]),
+        (pictures, columns),
+        [{"image": pictures[i]} | {name: own[i] for name, own in columns.items()} for i in range(4)],
+    ):
+        found = splits(data)
+        assert {part: members(own) for part, own in found.items()} == {
+            "train": [[0, 1]],
+            "val": [[2]],
+            "test": [[3]],
+        }
+        assert found["train"].classes == ["a", "b"]
+    assert splits((pictures, {"subject_id": [1, 1, 2, 2], "smiling": list("abab")}))[""].kind == "heads"
+
+
+FINDINGS = ["M,1.0,,-1.0", "F,0.0,-1.0,1.0", "F,-1.0,1.0,0.0", "M,,0.0,"]
+
+
+def test_a_finding_that_is_blank_or_uncertain_has_no_loss(read, capsys):
+    expected = [
+        {"A": 1, "B": -1, "C": -1},
+        {"A": 0, "B": -1, "C": 1},
+        {"A": -1, "B": 1, "C": 0},
+        {"A": -1, "B": 0, "C": -1},
+    ]
+    for found in (
+        read("Path,Sex,A,B,C", ["{file}," + row for row in FINDINGS], label_column=["A", "B", "C"]),
+        read("Path,A,B,C", ["{file}" + row[1:] for row in FINDINGS]),
+    ):
+        assert [found.target(index) for index in range(4)] == expected
+    assert "-1 beside 0 is a missing label" in capsys.readouterr().err
+
+
+def test_findings_as_one_task_state_what_a_blank_means(read, capsys, tmp_path, tiny):
+    rows = ["{file}," + row for row in FINDINGS]
+    expected = [[1, 0, 0], [0, 0, 1], [0, 1, 0], [0, 0, 0]]
+    found = read("Path,Sex,A,B,C", rows, label_column=["A", "B", "C"], multi_label=True)
+    assert [found.target(index).tolist() for index in range(4)] == expected
+    assert "an empty cell or -1 means that it is absent" in capsys.readouterr().err
+    parser = LabelParser(
+        DataOptions(), model=jaxres.replace_head(tiny, list("ABC")).replace(multi_label=True)
+    )
+    again = open_data(tmp_path / "a.csv", parser.options, parser)[""]()
+    assert [again.target(index).tolist() for index in range(4)] == expected
+
+
+def test_minus_one_without_any_zero_means_no(read):
+    found = read("path,Bald,Smiling", ["{file},1,1", "{file},-1,1", "{file},-1,-1"])
+    assert [found.target(index).tolist() for index in range(3)] == [[1, 1], [0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "message"),
+    [
+        ("path,label", "{file},3,5", "more cells than its header"),
+        ("path,x,y,w,h", "{file},.1,.2,.3,.4", "could be the labels: x, y, w, h"),
+        ("path,text", "{file},A cat on a mat", "captions"),
+    ],
+)
+def test_no_column_is_taken_or_dropped_on_a_guess(read, header, row, message):
+    with pytest.raises(jaxres.JaxresError, match=message):
+        read(header, [row] * 3)
+
+
+def test_an_image_under_two_classes_is_a_question(read):
+    rows = ["IMG0.jpg,a", "IMG0.jpg,b", "IMG1.jpg,a"]
+    with pytest.raises(jaxres.JaxresError, match="Pass --multi-label"):
+        read("path,label", rows)
+    assert numbers(read("path,label", rows, multi_label=False)) == [0, 0, 1]

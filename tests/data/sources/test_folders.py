@@ -4,7 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers.support import for_scoring, write_classes
+from helpers.support import for_scoring, splits, write_classes
+from PIL import Image
 
 import jaxres
 from jaxres.api import datasets
@@ -122,7 +123,12 @@ def test_a_model_without_names_numbers_folders_in_sorted_order_and_says_so(tmp_p
     ("layout", "message"),
     [
         ("seg_train/a seg_train/b seg_test/a seg_pred", "look like splits"),
-        ("training_set/training_set/a test_set/test_set/a", "look like splits"),
+        ("mytrain/a mytrain/b mytest/a mytest/b", "look like splits"),
+        ("trainset testset", "look like splits"),
+        ("fold1/a fold1/b fold2/a fold2/b", "pieces of one set"),
+        ("skin_images_part_1 skin_images_part_2", "pieces of one set"),
+        ("train/steam train/electric bus car", "may be a part of the data, or a class like bus, car"),
+        ("a/train a/test a/other b/train b/test", "Put the splits first"),
         ("train val", "look like splits"),
         ("a/train a/test b/train b/test", "Put the splits first"),
     ],
@@ -138,11 +144,72 @@ def test_classes_may_have_the_words_of_splits(tmp_path):
 
 
 def test_a_folder_beside_the_splits_is_named(tmp_path, capsys):
-    sets(write_classes(tmp_path, {"train/a": 2, "train/b": 2, "dev/a": 1}))
-    assert "train: dev." in capsys.readouterr().err
+    sets(write_classes(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 1, "extra/a": 1}))
+    assert "train: extra" in capsys.readouterr().err
 
 
 def test_a_class_that_is_a_link_to_nothing_is_refused(tmp_path):
     (write_classes(tmp_path, {"a": 2, "b": 2}) / "c").symlink_to(tmp_path / "unmounted")
     with pytest.raises(jaxres.JaxresError, match="c is a link to nothing"):
         sets(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"train": "trainset", "test": "testset"},
+        {"train": "Train Data", "val": "dev", "test": "eval"},
+        {"train": "training_set/training_set", "test": "test_set/test_set"},
+    ],
+)
+def test_parts_under_other_names_are_parts(tmp_path, parts):
+    for folder in parts.values():
+        write_classes(tmp_path / folder, {"a": 1, "b": 1})
+    assert {part: (own.origin, own.classes) for part, own in splits(tmp_path).items()} == {
+        part: (str(tmp_path / folder), ["a", "b"]) for part, folder in parts.items()
+    }
+
+
+@pytest.mark.parametrize("test", ["test", "test/unknown", "test/test"])
+def test_a_test_folder_without_labels_is_left_out(tmp_path, test, capsys):
+    assert list(splits(write_classes(tmp_path, {"train/a": 2, "train/b": 2, test: 3}))) == ["train"]
+    assert "have no labels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"),
+    [
+        ("{}/images/{}.png", "{}/masks/{}.png"),
+        ("{}/{}.png", "{}/{}_mask.png"),
+        ("{}/{}.jpg", "{}/Ground Truth/{}.png"),
+        ("{}/{}.jpg", "masks/{}/{}.png"),
+    ],
+)
+def test_masks_among_classes_are_no_photos(tmp_path, photo, mask):
+    expected = {}
+    for name in ("a", "b"):
+        for index in range(2):
+            for form in (photo, mask):
+                (tmp_path / form.format(name, index)).parent.mkdir(parents=True, exist_ok=True)
+                Image.new("L", (8, 8)).save(tmp_path / form.format(name, index))
+            expected[photo.format(name, index)] = name
+    found = for_scoring(tmp_path)
+    assert (labelled(found), found.classes) == (expected, ["a", "b"])
+
+
+def test_photos_of_masks_are_a_class(tmp_path):
+    assert len(for_scoring(write_classes(tmp_path, {"masks": 2, "hats": 2, "hats/mask": 1}))) == 5
+
+
+def test_what_jaxres_wrote_is_no_class(tmp_path, tiny):
+    write_classes(tmp_path, {"a": 1, "z": 1, "predictions/masks": 1, "predictions/overlays": 1})
+    for folder in ("pruned", "runs/first", "a/model"):
+        jaxres.save(tiny, tmp_path / folder)
+        shutil.copy(tmp_path / "a/0.png", tmp_path / folder / "plot.png")
+    found = for_scoring(tmp_path)
+    assert (labelled(found), found.classes) == ({"a/0.png": "a", "z/0.png": "z"}, ["a", "z"])
+
+
+def test_a_folder_has_no_column_of_groups(tmp_path):
+    with pytest.raises(jaxres.JaxresError, match="no columns for --group-column"):
+        splits(write_classes(tmp_path, {"a": 1, "b": 1}), group_column="patient")

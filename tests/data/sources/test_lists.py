@@ -27,7 +27,7 @@ SAVED = {
     "other columns": table(",", "id,path,width,label", "{i},{0},640,{1}").encode(),
     "Excel's UTF-8": table(",", "path,label").replace("\n", "\r\n").encode("utf-8-sig"),
     "Excel's Unicode text": table("\t", "path\tlabel").replace("\n", "\r\n").encode("utf-16"),
-    "German Excel": ("sep=;\n" + table(";", "Datei;Tier")).replace("\n", "\r\n").encode("cp1252"),
+    "German Excel": ("sep=;\n" + table(";", "Datei;Tier")).replace("\n", "\r\n").encode("utf-8-sig"),
     "old Mac": table(",", "path,label").replace("\n", "\r").encode(),
     "title and empty rows": (
         "My animals,,\n,,\n" + table(",", "path,label,", "{0},{1},").replace("\n", "\n,,\n")
@@ -190,3 +190,29 @@ def test_a_workbook_is_refused_with_the_fix(tmp_path):
     (tmp_path / "a.xlsx").write_bytes(b"PK")
     with pytest.raises(jaxres.JaxresError, match="Save it as CSV"):
         splits(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"), [("кошка", "cp1251"), ("猫", "shift_jis"), ("小狗", "gbk"), ("żółw", "cp1250")]
+)
+def test_a_code_page_is_refused_and_never_garbled(read, label, encoding):
+    text = f"cats/1.jpg,{label}\n" * 20 + "cats/a b.JPG,a\n"
+    with pytest.raises(jaxres.JaxresError, match="Save it as UTF-8"):
+        read(text.encode(encoding))
+    assert read(text).classes == read(text.encode("utf-16")).classes == ["a", label]
+
+
+@pytest.mark.parametrize("header", ["", "path label split\n"])
+def test_a_list_with_spaces_may_have_a_column_of_splits(read, header):
+    found = read(header + "cats/1.jpg 0 train\ndögs/2.png  1 test\n")
+    assert {part: (list(own.names), own.present()) for part, own in found.items()} == {
+        "train": (FILES[:1], ["0"]),
+        "test": (FILES[2:], ["1"]),
+    }
+
+
+def test_an_open_quote_in_a_note_swallows_no_rows(read):
+    text = 'path,label,note\ncats/1.jpg,a,"5 inch{}\ncats/a b.JPG,a,\ndögs/2.png,b,\n'
+    with pytest.raises(jaxres.JaxresError, match="runs on over further rows"):
+        read(text.format(""))
+    assert list(read(text.format('\nlong"')).names) == FILES
