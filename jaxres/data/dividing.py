@@ -70,6 +70,7 @@ def divide(sets: Mapping[str, Dataset], request: Request, hold_out: bool) -> Spl
         pool.lineage(places, seen),
         {name: pool.digests[own] for name, own in places.items()},
         lambda: rows_of(pool.names, places, pool.originals, pool.groups),
+        lambda time: pool.is_large and _changed_since(train, pool.digests[:count] != 0, time),
     )
 
 
@@ -244,6 +245,15 @@ def _trained_by_name(
     if keys is None or (location := dataset.location) is None:
         return trained(dataset) if trained else np.zeros(len(dataset), bool)
     return lineage.has(keys, lineage.unread_in(location), lineage.of_names(dataset.names))
+
+
+def _changed_since(train: Dataset, read: np.ndarray, time: float) -> bool:
+    """Goes by the files' times. If those that were read are newer too, the set was copied, and times say nothing."""
+    fetch = train.fetch
+    if not isinstance(fetch, images.Files):
+        return False
+    newer = np.array([fetch.changed_at(name) > time for name in train.names])
+    return bool(newer.any() and newer[read].mean() < 0.5)
 
 
 def _withholding(train: Dataset, digests: np.ndarray) -> Dataset:

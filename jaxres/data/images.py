@@ -1,11 +1,13 @@
 """Decoding one image. The content decides the format, never the file's name."""
 
 import contextlib
+import dataclasses
 import io
 import math
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,24 @@ class BadImageError(JaxresError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"Cannot read the image {name}: {reason}. Check the path, or replace the file.")
         self.reason = reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """Fetches the images of a set that keeps each in a file. `path` gives the file of a name."""
+
+    path: Callable[[str], files.Path]
+
+    def __call__(self, name: str) -> bytes:
+        return read_bytes(self.path(name))
+
+    def changed_at(self, name: str) -> float:
+        """When a file on this machine was last written or moved; 0 if there is none."""
+        try:
+            status = os.stat(self.path(name))
+        except OSError:
+            return 0
+        return max(status.st_mtime, status.st_ctime)
 
 
 def is_named(name: str) -> bool:

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -133,7 +135,14 @@ def _stored(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict[str, Any
     """What the hosts need of the run in a folder. Raises if that is another run."""
     about, saved = folder.about(), _saved_model(folder)
     record = migration.from_version_1(about, saved) if about["version"] == 1 else about
-    if differing := identity.differences(record, own):
+    differing = identity.differences(record, own)
+    if (
+        not differing
+        and folder.is_finished()
+        and plan.job.split.changed_since(about.get("began_at", math.inf))
+    ):
+        differing = ["image files"]
+    if differing:
         raise _AnotherRunError(f"{folder.path} holds another run. It differs in {some(differing, 8)}.")
     if about.get("precision", plan.step.precision) != plan.step.precision and not folder.is_finished():
         console.say(
@@ -162,6 +171,7 @@ def _begin_anew(plan: Plan, own: dict[str, Any]) -> None:
         "scores": metrics.to_json(plan.metrics),
         "trained_on": plan.feed.train.location or plan.feed.train.origin,
         "config": text.resolved(plan.recipe, plan.job.options),
+        "began_at": time.time(),
         "libraries": _versions(),
         "devices": [device.device_kind for device in jax.devices()],
         "precision": plan.step.precision,

@@ -242,7 +242,8 @@ def test_exactly_37_images_are_scored_at_any_batch_size(tmp_path, batch_size):
         "top5": hits[:, :5].sum() / 37,
         "skipped": 0,
     }
-    assert jaxres.evaluate(model, tmp_path, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
+    found = jaxres.evaluate(model, tmp_path, batch_size=batch_size)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

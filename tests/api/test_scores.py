@@ -153,11 +153,16 @@ def test_a_set_too_large_to_read_is_inherited_by_name(tmp_path, tiny, monkeypatc
     assert not set(photos.split_of(later.out)["val"]) & set(photos.split_of(run.out)["train"])
 
 
-def test_a_change_to_a_file_outside_the_feeds_sample_makes_another_run(tmp_path, tiny, monkeypatch):
+@pytest.mark.parametrize("most_read", [20, 100])
+def test_a_change_to_a_file_outside_the_sample_makes_another_run(tmp_path, tiny, monkeypatch, most_read):
+    monkeypatch.setattr(dividing, "MOST_READ", most_read)
+    monkeypatch.setattr(dividing, "_SAMPLED", 2)
     monkeypatch.setattr(feeding, "_MOST_CHECKED", 10)
     monkeypatch.setattr(feeding, "_SAMPLED", 2)
     data = photos.write(tmp_path / "data", photos.classes(range(40)))
     run = jaxres.finetune(tiny, data, out=tmp_path / "run", **QUICK)
+    copied = shutil.copytree(data, tmp_path / "copied")
+    assert jaxres.finetune(tiny, copied, out=tmp_path / "run", **QUICK).metrics == run.metrics
     photos.write(data, {photos.split_of(run.out)["train"][1]: 99})
     with pytest.raises(jaxres.JaxresError, match=r"another run. It differs in image files\."):
         jaxres.finetune(tiny, data, out=tmp_path / "run", **QUICK)

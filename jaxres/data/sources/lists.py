@@ -34,9 +34,7 @@ def of_table(
             _report_missing(origin, listed, lines, root, names, options.skip_missing)
         return names
 
-    def fetch(name: str) -> bytes:
-        return images.read_bytes(locating.joined(root, name))
-
+    fetch = images.Files(lambda name: locating.joined(root, name))
     entries = _found(dataclasses.replace(entries, paths=existing(entries.paths, entries.lines)))
     if not any(path_column.names_files(column.cells) for column in entries.labels):
         return labelled(origin, entries, fetch, parser)

@@ -13,9 +13,7 @@ import jaxres
 STEMS = ["img_1", "img_2", "a b", "dög", "0005", "Zoe's", "x-7", "8"]
 LABELS = [["cat", "dog"], ["0", "1", "2"], ["hot dog", "crème"], ["кошка", "猫"], ["(0, 10]", "(10, 20]"]]
 TITLES = ["My animals", "Exported 2026-01-05", "# labels, by name", "Animals, checked; final"]
-MANY = settings(
-    max_examples=100, suppress_health_check=list(HealthCheck)
-)
+MANY = settings(max_examples=100, suppress_health_check=list(HealthCheck))
 
 
 @dataclasses.dataclass

@@ -163,7 +163,7 @@ def small(tmp_path):
 
 def test_a_newer_format_is_refused_and_its_tensors_can_still_be_read(small, tmp_path):
     tensors = safetensors.numpy.load_file(small)
-    safetensors.numpy.save_file(tensors, tmp_path / "newer", metadata(small) | {"jaxres_version": "2"})
+    safetensors.numpy.save_file(tensors, tmp_path / "newer", metadata(small) | {"jaxres_version": "3"})
     with pytest.raises(jaxres.JaxresError, match="newer jaxres"):
         jaxres.load(tmp_path / "newer")
     assert not changed(jaxres.read_tensors(tmp_path / "newer"), tensors)
