@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxres import console, files
 from jaxres.api import ancestry
@@ -73,8 +72,7 @@ def divided(
     """The split of a run in `out` that starts from `source`."""
     train, val = sets["train"], sets.get("val")
     if isinstance(train, Stream):
-        val = train.hold_out() if val is None else val
-        return Split(train, Part(val, all_seen=_begins_alike(train, val), chooses=True))
+        return dividing.of_batches(train, val)
     request = dividing.Request(
         *(options.holdout, options.seed, ancestry.lineage_of(source), ancestry.trained_by_version_1(source)),
         by_image=hosts.on_first(lambda: ancestry.began_in_version_1(out, options.overwrite)),
@@ -110,13 +108,6 @@ def _unless_unfit_for_testing() -> Iterator[None]:
 def _is_the_same(val: Data | None, test: Dataset) -> bool:
     """Whether `--val` names the test part, which then chooses the model and is no test."""
     return isinstance(val, Dataset) and (val.location, val.names) == (test.location, test.names)
-
-
-def _begins_alike(train: Stream, val: Data) -> bool:
-    """Whether validation has the training batches, and not some that were taken out of them."""
-    if not isinstance(val, Stream) or train.holds_out:
-        return False
-    return np.array_equal(train.first["image"], val.first["image"])
 
 
 def _named(parser: LabelParser, train: Data, options: RunOptions) -> Data:

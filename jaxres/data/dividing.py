@@ -14,6 +14,7 @@ from jaxres.data import account, copies, holdout, images, lineage
 from jaxres.data.dataset import Dataset
 from jaxres.data.hashes import Hasher, Hashes, digest
 from jaxres.data.sources.classified import Classified
+from jaxres.data.sources.streams import Stream
 from jaxres.data.split import Part, Split, rows_of
 from jaxres.errors import JaxresError, some
 
@@ -72,6 +73,19 @@ def divide(sets: Mapping[str, Dataset], request: Request, hold_out: bool) -> Spl
         lambda: rows_of(pool.names, places, pool.originals, pool.groups),
         lambda time: pool.is_large and _changed_since(train, pool.digests[:count] != 0, time),
     )
+
+
+def of_batches(train: Stream, val: Dataset | Stream | None) -> Split:
+    """Batches are used as they come, so exact copies can only be marked: in a list, or else in its first batch."""
+    val = train.hold_out() if val is None else val
+    if not isinstance(val, Stream):
+        return Split(train, Part(val, chooses=True))
+    known = train.once() if train.in_memory else [] if train.holds_out else [train.first]
+    trained = {digest(image) for batch in known for image in batch["image"]}
+    scored = [digest(image) in trained for batch in val.once() for image in batch["image"]]
+    seen = frozenset(f"image {index}" for index in np.flatnonzero(scored).tolist())
+    begins_alike = not train.in_memory and all(scored[: len(val.first["image"])])
+    return Split(train, Part(val, seen, all_seen=begins_alike, chooses=True))
 
 
 def for_scoring(

@@ -88,4 +88,5 @@ def over_stream(stream: Stream, preprocessing: Preprocessing) -> Pass:
         return f"image {index}", next(itertools.islice(singles, index, None))["image"][0]
 
     count = sum(len(batch["label"]) for batch in stream.once()) if stream.in_memory else None
-    return Pass(stream.origin, count, batches, example, {})
+    names = [f"image {index}" for index in range(count)] if count else None
+    return Pass(stream.origin, count, batches, example, {}, names)

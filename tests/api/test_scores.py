@@ -143,6 +143,14 @@ def test_a_later_stage_validates_on_nothing_that_was_trained_on(first, tmp_path,
     assert not validated & numbers(photos.split_of(run.out)["train"])
 
 
+def test_copies_among_a_list_of_batches_are_counted(tiny):
+    pixels, labels = np.stack([photos.photo(n, 16) for n in range(37)]), np.arange(40) % 4
+    pixels = np.concatenate([pixels, pixels[:3]])
+    batches = [(pixels[start : start + 8], labels[start : start + 8]) for start in range(0, 40, 8)]
+    found = jaxres.finetune(tiny, batches, max_steps=2, quiet=True, report=False).metrics
+    assert (found["count"], found["seen_in_training"], found["without_copies"]["count"]) == (8, 3, 5)
+
+
 def test_a_set_too_large_to_read_is_inherited_by_name(tmp_path, tiny, monkeypatch):
     monkeypatch.setattr(dividing, "MOST_READ", 20)
     monkeypatch.setattr(dividing, "_SAMPLED", 2)
