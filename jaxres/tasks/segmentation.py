@@ -159,6 +159,10 @@ class Segmentation(Classification):
             "iou": by_class,
         }
 
+    def effective_counts(self, rows: Arrays, units: np.ndarray) -> dict[str, float]:
+        """None is known: the pixels of one image are not independent."""
+        return {}
+
     def details(self, scores: Arrays) -> list[tuple[str, str]]:
         by_class = [(name, "-" if iou is None else f"{iou:6.1%}") for name, iou in scores["iou"].items()]
         return [("class", "IoU"), *by_class]
