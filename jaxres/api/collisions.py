@@ -8,6 +8,12 @@ from jaxres import files
 from jaxres.checkpoint import model_folder, run_folder
 from jaxres.errors import JaxresError
 
+_OWN_PARTS = (
+    *(model_folder.MANIFEST, *model_folder.ITEMS, run_folder.MANIFEST),
+    *("result.json", "split.csv", "best", "last", "checkpoints"),
+)
+_HUB_PARTS = ("model.safetensors", "pytorch_model.bin", "config.json", "preprocessor_config.json")
+
 
 def refuse(outputs: Iterable[tuple[str, files.Location | None]], inputs: Iterable[Any]) -> None:
     """Refuses an output that is another, lies inside another, or is an input, under whatever name.
@@ -44,15 +50,11 @@ def _identity(path: files.Path) -> Hashable:
 
 
 def _part_of(source: files.Path, outputs: list[tuple[str, files.Path]]) -> str | None:
-    """The output, if any, that is one of the files which make up a saved model or a run."""
+    """The output, if any, that is one of the files which make up a checkpoint's folder or a run."""
     if not source.is_dir():
         return None
-    parts = (model_folder.MANIFEST, *model_folder.ITEMS, run_folder.MANIFEST, "result.json", "best", "last")
-    starts = tuple(f"{files.real(source)}/{part}/" for part in (*parts, "checkpoints"))
-    for name, path in outputs:
-        is_weights = path.suffix in (".safetensors", ".bin", ".json") and files.real(
-            path.parent
-        ) == files.real(source)
-        if is_weights or f"{files.real(path)}/".startswith(starts):
-            return f"{name} {path}"
-    return None
+    is_ours = model_folder.holds_model(source) or run_folder.RunFolder(source).exists()
+    starts = tuple(f"{files.real(source)}/{part}/" for part in (_OWN_PARTS if is_ours else _HUB_PARTS))
+    return next(
+        (f"{name} {path}" for name, path in outputs if f"{files.real(path)}/".startswith(starts)), None
+    )

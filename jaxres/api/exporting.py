@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxres import files
-from jaxres.api import models
+from jaxres.api import collisions, models
 from jaxres.errors import JaxresError
 from jaxres.formats.exporters import WRITERS, names_another_format
 from jaxres.model import Model
@@ -32,6 +32,7 @@ def export(
     if kind not in WRITERS:
         return models.save(model, path, overwrite=overwrite)
     model.require_graph(f"export to {kind[1:]}")
+    collisions.refuse([("The output", path)], [source])
     files.refuse_existing(path, overwrite)
     with files.replacing(path) as whole:
         WRITERS[kind](model, whole)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxres import console, files, settings
-from jaxres.api import scoring
+from jaxres.api import collisions, scoring
 from jaxres.checkpoint import run_folder
 from jaxres.checkpoint.run_folder import RunFolder
 from jaxres.errors import JaxresError
@@ -35,6 +35,7 @@ def report(
     if not folder.exists():
         raise JaxresError(f"{folder.path} holds no run. Name the --out folder of finetune or train.")
     page = files.locate(out) if out else folder.path / run_folder.REPORT
+    collisions.refuse([("--out", page)], [folder.path, data])
     files.refuse_existing(page, overwrite or files.real(page) == files.real(folder.path / run_folder.REPORT))
     with console.quiet(quiet):
         reviewed = (

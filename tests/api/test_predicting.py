@@ -75,3 +75,9 @@ def test_outputs_replace_neither_each_other_nor_an_input(
     written = ("--csv", table, "--features", features, "--overwrite")
     assert message in refusal(capsys, "predict", "model", "photo.png", "--classes", "names.txt", *written)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_a_file_is_not_converted_onto_itself(tiny, tmp_path, capsys):
+    path = tmp_path / "a.safetensors"
+    jaxres.export(tiny, path)
+    assert "would replace the input" in refusal(capsys, "convert", path, path, "--overwrite")
