@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jaxres
-from jaxres import console, metrics, tables
+from jaxres import console, files, metrics, tables
 from jaxres.api import inspection
 from jaxres.cli.table import COMMANDS
 from jaxres.errors import JaxresError, some
@@ -125,6 +125,10 @@ def diff(source: str, other: str, **hints: Any) -> Result:
 
 
 def convert(source: str, out: str, overwrite: bool = False, **hints: Any) -> Result:
+    from jaxres.api import collisions
+
+    if not files.locate(out).is_dir():
+        collisions.refuse([("The output", out)], [source])
     model = jaxres.load(source, **hints)
     jaxres.export(model, out, overwrite=overwrite)
     return {"out": out, "params": model.params, "macs": model.macs}, f"Saved {model} in {out}."
