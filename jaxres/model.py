@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres import backends, layers, settings, tables
+from jaxres import backends, layers, process, settings, tables
 from jaxres.errors import JaxresError
 from jaxres.graph import calling, weights
 from jaxres.graph.graph import Graph
@@ -214,6 +214,7 @@ class Model:
         return tables.as_html(repr(self), [("path", "output", "params")] * bool(rows) + rows)
 
     def _infer(self, batch: Any, paths: tuple[str, ...] | None, precision: str) -> dict[str, jax.Array]:
+        process.refuse_fork()
         batch = batch if isinstance(batch, jax.Array) else np.asarray(batch)
         if batch.ndim != 4 or batch.shape[-1] != self.preprocessing.bands or batch.dtype == np.uint8:
             raise JaxresError(
@@ -245,6 +246,7 @@ def takes_any_size(model: Model) -> bool:
 
 def graph_of(model: Any, action: str) -> Graph:
     """The graph of what a user passed as a model."""
+    process.refuse_fork()
     if not isinstance(model, Model):
         raise JaxresError(
             f"Cannot {action} of a {type(model).__name__}. Open the model first, with jaxres.load."

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import core
 
-from jaxres import console, files, paths, settings
+from jaxres import console, files, paths, process, settings
 from jaxres.architectures import catalog
 from jaxres.checkpoint import destination
 from jaxres.errors import JaxresError, some
@@ -40,6 +40,7 @@ def load(source: files.Location, *, module: nn.Module | None = None, **hints: An
 
 def announced(location: files.Location, hints: Hints) -> Source:
     """Opens a source, and tells the user what had to be assumed about it."""
+    process.refuse_fork()
     source = open_source(location, hints)
     for assumption in source.assumptions:
         console.say(f"Assuming that {assumption}.")
@@ -93,6 +94,7 @@ def create(
         seed: of the weights.
         **options: hints, as for `load`; `depths` and `widths`; any field of `ResNet` or `Style`.
     """
+    process.refuse_fork()
     own = {key: value for key, value in options.items() if key not in Hints.model_fields}
     module, size = catalog.build(name, settings.check(settings.Whole, num_classes, "num_classes"), **own)
     graph = trace(module, settings.check(settings.Count, in_channels, "in_channels"))
@@ -150,6 +152,7 @@ def save(model: Model, out: files.Location, *, overwrite: bool = False) -> None:
 
 def checked(model: Model) -> Model:
     """Refuses anything but a model whose variables and class names fit its graph."""
+    process.refuse_fork()
     if not isinstance(model, Model):
         raise JaxresError(
             f"A Model is needed, not a {type(model).__name__}. Make one with jaxres.load, "

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxres import backends, cache, console, files, ranges, settings
+from jaxres import backends, cache, console, files, process, ranges, settings
 from jaxres.api import collisions, models, pixels
 from jaxres.data import account, images, loader
 from jaxres.data.reader import Reader
@@ -59,7 +59,7 @@ def predictions(
     options = {name: value for name, value in options.items() if name != "task"}
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
-    with hosts.explaining_failures(), contextlib.ExitStack() as stack:
+    with process.guarded(), hosts.explaining_failures(), contextlib.ExitStack() as stack:
         if len(items) > how.batch_size:
             if as_command:
                 backends.prepare_process()

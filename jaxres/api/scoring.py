@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxres import backends, cache, console, files, settings
+from jaxres import backends, cache, console, files, process, settings
 from jaxres.api import ancestry, class_order, datasets, models, pixels
 from jaxres.data import account, dividing, hashes, passes
 from jaxres.data.dataset import Dataset
@@ -44,7 +44,12 @@ def score(
 ) -> tuple[Task, Model, passes.Pass, Scored]:
     """The task, the model, the pass over the data, and the scores."""
     settings.refuse_unknown(options, Inference, DataOptions, Hints)
-    with console.quiet(not hosts.is_first()), hosts.explaining_failures(), cache.programs():
+    with (
+        process.guarded(),
+        console.quiet(not hosts.is_first()),
+        hosts.explaining_failures(),
+        cache.programs(),
+    ):
         model, where = models.checked(models.as_model(source, Hints.of(options))), DataOptions.of(options)
         with account.gathering():
             found = datasets.for_scoring(data, LabelParser(where, model=model))

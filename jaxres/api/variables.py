@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxres import console, paths, settings
+from jaxres import console, paths, process, settings
 from jaxres.api import models
 from jaxres.errors import JaxresError
 from jaxres.model import Model
@@ -133,6 +133,7 @@ def _rules(rules: Any) -> dict[str, str]:
 
 
 def _bundle(value: Any, hints: Hints) -> Bundle:
+    process.refuse_fork()
     if _is_location(value):
         return models.announced(value, hints).everything()
     return Bundle.of(models.with_hints(value, hints) if isinstance(value, Model) else value)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxres import console
+from jaxres import console, process
 from jaxres.cli import flags
 from jaxres.cli.table import COMMANDS
 from jaxres.errors import HostLostError, JaxresError, suggestion
@@ -23,14 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         as_json, quiet = arguments.pop("json", False), arguments.pop("quiet", False)
-        with _without_collecting(whole_process=argv is None):
+        with process.guarded(), _without_collecting(whole_process=argv is None):
             from jaxres import backends
             from jaxres.cli import commands
 
         if COMMANDS[name].takes_steps:
             backends.prepare_process()
         _silence_orbax()
-        with console.quiet(quiet), _stdout_to_stderr():
+        with process.guarded(), console.quiet(quiet), _stdout_to_stderr():
             result, text = getattr(commands, name)(**arguments)
         sys.stdout.writelines(
             _json(result) if as_json else map(_line, [text] if isinstance(text, str) else text)

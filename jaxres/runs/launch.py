@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 
-from jaxres import backends, cache, console, files, settings
+from jaxres import backends, cache, console, files, process, settings
 from jaxres.recipes.options import RunOptions
 from jaxres.runs import hosts
 
@@ -18,9 +18,16 @@ def running(options: RunOptions, quiet: bool) -> Iterator[None]:
     ):  # JAX reads it once, before its first computation, and refuses both names at once.
         os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(options.gpu_fraction)
+    process.refuse_fork()
     hosts.join(options)
     quiet = quiet or not hosts.is_first()
-    with console.quiet(quiet), hosts.explaining_failures(), cache.programs(), backends.reusing_memory():
+    with (
+        process.guarded(),
+        console.quiet(quiet),
+        hosts.explaining_failures(),
+        cache.programs(),
+        backends.reusing_memory(),
+    ):
         yield
 
 
