@@ -19,7 +19,7 @@ def demo(out: str, **options: Any) -> Run:
     """Fine-tunes ResNet-18 on 1,797 handwritten digits (Alpaydin and Kaynak, UCI), with a fifth held out."""
     with tempfile.TemporaryDirectory(prefix="jaxres-digits-") as folder:
         write_digits(pathlib.Path(folder))
-        return finetune(SOURCE, folder, out=out, size=64, epochs=4, flip=False, **options)
+        return finetune(SOURCE, folder, out=out, size=64, epochs=4, **options)
 
 
 def write_digits(folder: pathlib.Path) -> None:

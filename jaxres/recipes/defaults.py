@@ -71,6 +71,11 @@ def adam_rate(model: Model) -> float:
     return float(f"{np.clip(_RATE_PER_RMS * np.nan_to_num(rms), *_RATE_RANGE):.1e}")
 
 
+def kernel_rms(model: Model) -> float:
+    """The size of the kernels for which `adam_rate` is the right rate."""
+    return adam_rate(model) / _RATE_PER_RMS
+
+
 def after_a_cut(whole: Model, count: int | None, can_mix: bool) -> dict[str, Any]:
     """A cut network has far to go, so it gets a teacher and a higher rate, and small images more of all.
 

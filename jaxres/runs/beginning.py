@@ -22,7 +22,7 @@ from jaxres.graph.graph import Graph
 from jaxres.recipes import resolve, text
 from jaxres.recipes.recipe import Recipe
 from jaxres.reporting import outputs
-from jaxres.runs import hosts, identity, migration
+from jaxres.runs import hosts, identity, migration, probing
 from jaxres.runs.job import Job, Plan
 from jaxres.version import __version__
 
@@ -67,13 +67,16 @@ def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], 
         replaces, stored = hosts.on_first(lambda: list(claimed()))
         if stored:
             plan = _resumed(plan, stored)
+        else:
+            probing.decide_flip(plan)
         if replaces:
             plan.job = dataclasses.replace(plan.job, folder=destination.replacement(out).path)
             console.say(f"{out} keeps its model until this run has finished in {plan.job.folder}.")
         if not stored:
-            hosts.on_first(lambda: _begin_anew(plan, own))
+            hosts.on_first(lambda: _begin_anew(plan, own | {"recipe": plan.recipe.model_dump()}))
         result = stored["result"] if stored else None
         if not result:
+            probing.calibrate_norms(plan)
             _announce(plan)
         yield plan, result, lambda: checks[0]()
 
@@ -135,6 +138,11 @@ def _stored(folder: RunFolder, plan: Plan, own: dict[str, Any]) -> dict[str, Any
     """What the hosts need of the run in a folder. Raises if that is another run."""
     about, saved = folder.about(), _saved_model(folder)
     record = migration.from_version_1(about, saved) if about["version"] == 1 else about
+    # These follow from the other options or from the images, so the stored run's stand.
+    found = ["new_head_factor", "unfolds"]
+    if "flip" not in record["identity"]["options"] | own["identity"]["options"]:
+        found.append("flip")
+    own = own | {"recipe": {name: value for name, value in own["recipe"].items() if name not in found}}
     differing = identity.differences(record, own)
     if (
         not differing
@@ -187,7 +195,8 @@ def _resumed(plan: Plan, stored: dict[str, Any]) -> Plan:
     if "graph" in stored:
         graph = Graph.from_json(json.loads(stored["graph"]))
         job = dataclasses.replace(job, model=job.model.replace(network=graph, variables=stored["variables"]))
-    elif json.dumps(recipe.model_dump()) == json.dumps(plan.recipe.model_dump()):
+    elif len({json.dumps(own.model_dump(exclude={"flip"})) for own in (recipe, plan.recipe)}) == 1:
+        plan.recipe = recipe  # Only the batches depend on the flip.
         return plan
     with console.quiet():  # What there is to say of the images has been said.
         return Plan(job, recipe)

@@ -72,6 +72,10 @@ class Feed:
             self.validation = passes.over_dataset(readable, reader)
         self.digests = {"training data": digest, "validation data": val_digest}
 
+    def read(self, name: str) -> np.ndarray | None:
+        """A training image before its augmentation, or None if it is broken."""
+        return self._reader(name)
+
     def batches(self, recipe: Recipe, phase: Phase, steps: range) -> Generator[Batch]:
         """This host's images for each of these steps. A stream may end before they do."""
         numbers = range(steps.start * recipe.accumulate, steps.stop * recipe.accumulate)

@@ -14,11 +14,12 @@ from jaxres.data.sources.streams import Stream
 from jaxres.data.split import Split
 from jaxres.errors import JaxresError, some
 from jaxres.model import Model
-from jaxres.recipes import refusals, resolve, text
+from jaxres.recipes import defaults, refusals, resolve, text
 from jaxres.recipes.options import RunOptions
 from jaxres.recipes.recipe import Recipe
 from jaxres.runs import fingerprints, identity
 from jaxres.runs.feeding import Feed
+from jaxres.surgery import unfold
 from jaxres.tasks.distillation import Distillation
 from jaxres.tasks.task import Data, Task
 from jaxres.training import freezing, optimizers
@@ -91,10 +92,16 @@ class Plan:
 
     Attributes:
         metrics: the task's, with the one that chooses the best model first.
+        folded: the convolutions that get a batch norm back while they train.
+        network: the job's model with those norms. The recipe and the step are made for it.
     """
 
     def __init__(self, job: Job, stored: Recipe | None = None) -> None:
         self.job = job
+        self.folded = _folded(job) if not stored or stored.unfolds else []
+        self.network = job.model
+        if self.folded:
+            self.network = unfold.unfolded(job.model, self.folded, defaults.kernel_rms(job.model))
         draft = stored or self._resolve(_facts(job, job.train, 1))
         self._rules(draft)
         self.feed = Feed(job.train, job.split.val.data, job.model.preprocessing, draft, job.options)
@@ -159,13 +166,13 @@ class Plan:
     def _resolve(self, facts: resolve.Facts) -> Recipe:
         job = self.job
         recipe = resolve.resolve(
-            job.options.model_copy(update=job.surgery.changes), job.model, facts, job.task
+            job.options.model_copy(update=job.surgery.changes), self.network, facts, job.task
         )
-        return recipe.model_copy(update={"surgery": dict(job.surgery.settings)})
+        return recipe.model_copy(update={"surgery": dict(job.surgery.settings), "unfolds": bool(self.folded)})
 
     def _rules(self, recipe: Recipe) -> tuple[dict[str, float], dict[str, float]]:
         """Each key's first step, and each parameter's factor on the rate."""
-        model, late = self.job.model, recipe.phases[-1]
+        model, late = self.network, recipe.phases[-1]
         unfreeze = {
             pattern: math.ceil(epochs * recipe.steps_per_epoch) for pattern, epochs in recipe.unfreeze.items()
         }
@@ -185,10 +192,35 @@ class Plan:
         if job.teacher and self._is_taught:
             task = Distillation.of(task, job.teacher, job.model, recipe)
         rate = optimizers.schedule(recipe) if recipe.optimizer else None
-        optimizer = optimizers.build(job.model, recipe, rate, rules[0]) if rate else job.options.optimizer
+        optimizer = optimizers.build(self.network, recipe, rate, rules[0]) if rate else job.options.optimizer
         optimizers.check(optimizer)
         task = job.surgery.objective(task, recipe)
-        return Step(job.model, task, optimizer, recipe, job.options, *rules, rate, warm_statistics=True)
+        folded = job.model if self.folded else None
+        return Step(
+            self.network,
+            task,
+            optimizer,
+            recipe,
+            job.options,
+            *rules,
+            rate,
+            warm_statistics=True,
+            folded=folded,
+        )
+
+
+def _folded(job: Job) -> list[str]:
+    """Frozen layers must stay bit-identical, and the user's own optimiser expects the model's own tree."""
+    options = job.options
+    if job.command == "train" or not isinstance(options.optimizer, str | None):
+        return []
+    keys = freezing.parameters(job.model)
+    frozen, unfrozen = (
+        {key for pattern in patterns for key in paths.matching(pattern, keys)}
+        for patterns in (options.freeze, options.unfreeze)
+    )
+    left_alone = set(map(freezing.layer_of, (frozen - unfrozen) | set(job.new_head)))
+    return [name for name in unfold.folded_convolutions(job.model) if name not in left_alone]
 
 
 def _files(split: Split) -> dict[str, str | None]:

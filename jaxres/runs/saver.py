@@ -85,9 +85,12 @@ class Saver(Hook):
         model = self._model.replace(variables=state.result())
         rest = {"optimizer": state.optimizer, "loss_scale": state.loss_scale}
         raw = {
-            f"raw/{key}": leaf for key, leaf in trees.flatten(state.variables).items() if key in state.average
+            k: leaf
+            for k, leaf in trees.flatten(state.variables).items()
+            if state.folded or k in state.average
         }
-        self._folder.save(model, trees.flatten(rest) | raw, progress, self._keep)
+        rest |= {"raw": raw, "average": state.average if state.folded else {}}
+        self._folder.save(model, trees.flatten(rest), progress, self._keep)
 
 
 def resume(folder: RunFolder, step: Step) -> tuple[State, Progress, Any]:
@@ -104,15 +107,19 @@ def resume(folder: RunFolder, step: Step) -> tuple[State, Progress, Any]:
     if stored is None:
         return step.parallel.replicate(start), Progress(), None
     saved, rest, progress = stored["variables"], stored["state"], Progress(**stored["progress"])
-    raw = saved | {key.removeprefix("raw/"): leaf for key, leaf in rest.items() if key.startswith("raw/")}
+    raw, average = (
+        saved | {key.removeprefix(part): leaf for key, leaf in rest.items() if key.startswith(part)}
+        for part in ("raw/", "average/")
+    )
     state = start._replace(
         step=start.step.dtype.type(progress.step),
         variables=_filled(start.variables, raw),
         optimizer=_filled({"optimizer": start.optimizer}, rest)["optimizer"],
-        average=_filled(start.average, saved),
+        average=_filled(start.average, average),
+        folded=_filled(start.folded, saved),
         loss_scale=rest["loss_scale"],
     )
-    best = _filled(start.variables, stored["best"]) if stored["best"] else None
+    best = _filled(start.result(), stored["best"]) if stored["best"] else None
     return step.parallel.replicate(state), progress, best
 
 

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxres import backends
+from jaxres import backends, process
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
 from jaxres.layers import options, plain
 from jaxres.layers import precision as precisions
 from jaxres.model import Model
 from jaxres.recipes.options import Computation, Update
-from jaxres.surgery import trees
+from jaxres.surgery import trees, unfold
 from jaxres.tasks.task import Task
 from jaxres.training import forward, freezing
 from jaxres.training.parallel import Parallel
@@ -34,6 +34,7 @@ class State(NamedTuple):
         average: the moving average of the variables, by key; empty without one.
         loss_scale: for float16, the factor that keeps small gradients from vanishing.
         constants: the task's. They are passed on as they are, and never saved.
+        folded: if the step has put batch norms back, the result with them folded in again.
     """
 
     step: Any
@@ -42,10 +43,11 @@ class State(NamedTuple):
     average: Flat
     loss_scale: Any
     constants: Any = ()
+    folded: Any = ()
 
     def result(self) -> Any:
         """The variables to validate and save."""
-        return trees.update(self.variables, self.average)
+        return self.folded or trees.update(self.variables, self.average)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -58,6 +60,7 @@ class Step:
         multipliers: each parameter's factor on its update.
         rate: the optimiser's schedule, to report as `lr`.
         warm_statistics: let running statistics follow the first batches closely, so that they never lag.
+        folded: the model that `initial` is the unfolded twin of, if it is one.
     """
 
     initial: Model
@@ -70,6 +73,7 @@ class Step:
     rate: optax.Schedule | None = None
     warm_statistics: bool = False
     parallel: Parallel = dataclasses.field(default_factory=Parallel)
+    folded: Model | None = None
 
     def __post_init__(self) -> None:
         custom = self.computation.custom_gradients
@@ -80,6 +84,7 @@ class Step:
 
     def init(self) -> State:
         """The state before the first step: a tree with a leading axis over this host's devices."""
+        process.refuse_fork()
         state: State = self.parallel.replicate(self.first_state())
         return state
 
@@ -94,6 +99,7 @@ class Step:
         Returns:
             The new state, and scalars: `loss`, `grad_norm` and the task's own, such as `top1`.
         """
+        process.refuse_fork()
         backends.wait_on_cpu(state.step)
         state, metrics = self.update(state, self._checked(images, labels))
         return state, {name: self.parallel.first(value) for name, value in metrics.items() if name != "stop"}
@@ -106,7 +112,9 @@ class Step:
 
     def model(self, state: State) -> Model:
         """The model that a state holds; with `ema`, the average."""
-        return self.initial.replace(variables=jax.device_put(self.parallel.fetch(state.result())))
+        return (self.folded or self.initial).replace(
+            variables=jax.device_put(self.parallel.fetch(state.result()))
+        )
 
     def first_state(self) -> State:
         """As `init`, without the device axis."""
@@ -114,9 +122,9 @@ class Step:
         moving = {k: v for k, v in trees.flatten(variables).items() if self.first_steps[k] != freezing.NEVER}
         average = {key: leaf for key, leaf in moving.items() if self.settings.ema and trees.is_float(leaf)}
         optimizer = jax.jit(self.optimizer.init)(variables["params"])
-        return State(
-            np.int32(0), variables, optimizer, average, np.float32(_FIRST_LOSS_SCALE), self.task.constants()
-        )
+        folded = self.folded.variables if self.folded else ()
+        scale = np.float32(_FIRST_LOSS_SCALE)
+        return State(np.int32(0), variables, optimizer, average, scale, self.task.constants(), folded)
 
     def update(self, state: State, batch: Batch, frozen: tuple[str, ...] = (), stop: bool = False) -> Any:
         """The new state, and metrics with a device axis. `metrics["stop"]` is positive if any host's `stop` is."""
@@ -175,6 +183,8 @@ class Step:
         new = state._replace(
             variables=trees.update(state.variables, flat), optimizer=optimizer, average=average
         )
+        if self.folded:
+            new = new._replace(folded=unfold.folded(trees.update(new.variables, average), state.folded))
         if self.precision == "float16":
             new = _rescale(state, new, jnp.isfinite(norm))
         return new._replace(step=state.step + 1), metrics

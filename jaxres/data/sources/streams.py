@@ -109,6 +109,10 @@ class Stream:
         self._held_out, self.length = len(held), self.length and self.length - len(held)
         return Stream(held or [self.first], lambda _: self.kind)
 
+    def first_images(self, preprocessing: Preprocessing) -> np.ndarray:
+        """Those of the first batch, as a step gets them."""
+        return batch_pixels.fitted(self.first["image"], preprocessing, self.normalised)
+
     def rebatched(self, size: int, preprocessing: Preprocessing, repeat: bool = False) -> Generator[Batch]:
         """The examples of one pass, or of all, in batches of `size`. The last may be short."""
         waiting: list[Batch] = []

@@ -1,0 +1,61 @@
+"""What a run measures on its training images before the first step. The first host does, and tells the others."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+
+from jaxres import console
+from jaxres.data import account, mirroring
+from jaxres.data.sources.classified import Classified
+from jaxres.data.sources.streams import Stream
+from jaxres.recipes import defaults
+from jaxres.runs import hosts
+from jaxres.runs.job import Plan
+from jaxres.surgery import unfold
+from jaxres.tasks.heads import Columns
+
+_CALIBRATION_IMAGES = 64
+_CALIBRATION_BATCH = 8
+
+
+def decide_flip(plan: Plan) -> None:
+    """Takes the default flip out of a new run's recipe if it would change labels."""
+    job, train = plan.job, plan.feed.train
+    chosen = job.options.given.keys() | job.task.defaults(job.model, bool(job.surgery.defaults)).keys()
+    if not plan.recipe.flip or "flip" in chosen:
+        return
+    columns = train.parts.values() if isinstance(train, Columns) else [train]
+    sets = [own for own in columns if isinstance(own, Classified)]
+    if evidence := hosts.on_first(
+        lambda: mirroring.changes_labels(sets, plan.feed.read, job.options.workers)
+    ):
+        account.note("Flips", f"none, as {evidence}. To flip all the same, pass --flip.")
+        plan.recipe = plan.recipe.model_copy(update={"flip": False})
+
+
+def calibrate_norms(plan: Plan) -> None:
+    """Starts the norms that are put back into a folded network from the statistics of its training images."""
+    if not plan.folded:
+        return
+    model = plan.job.model
+    console.say(
+        f"The network has no batch norm after {len(plan.folded)} convolutions, so it trains with one after each. "
+        "They are folded into every model that is scored or saved."
+    )
+    moments = hosts.on_first(lambda: unfold.moments(model, plan.folded, _batches(plan)))
+    initial = unfold.unfolded(model, plan.folded, defaults.kernel_rms(model), moments)
+    plan.step = dataclasses.replace(plan.step, initial=initial)
+
+
+def _batches(plan: Plan) -> list[np.ndarray]:
+    train, recipe = plan.feed.train, plan.recipe
+    if isinstance(train, Stream):  # An iterator has to keep its batches for the training.
+        images = train.first_images(plan.job.model.preprocessing)
+    else:
+        one_host = recipe.batch_size * recipe.accumulate // plan.facts.hosts
+        steps = range(-(-_CALIBRATION_IMAGES // one_host))
+        with contextlib.closing(plan.feed.batches(recipe, recipe.phases[0], steps)) as batches:
+            images = np.concatenate([batch["image"] for batch in batches])
+    count, size = min(len(images), _CALIBRATION_IMAGES), min(len(images), _CALIBRATION_BATCH)
+    return [images[start : start + size] for start in range(0, count - size + 1, size)]
