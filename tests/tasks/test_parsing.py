@@ -164,6 +164,7 @@ POINTS = [(index, 39 - index) for index in range(40)]
         ("label", [f"{x} {y}" for x, y in POINTS], {}, "--task regression or --task multi-label"),
         ("age", [*range(18, 90), "90+"], {}, "--task regression"),
         ("age", [*range(18, 90), "90+"], {"task": "regression"}, "line 74: 90\\+"),
+        ("price", ["1\xa0200", "2\xa0345"], {"task": "regression"}, "separator of thousands"),
         ("weight", ["72 kg", "80 kg", "64 kg"], {}, "--task regression"),
         ("weight", ["72 kg", "80 kg", "64 kg"], {"task": "regression"}, "leave out any units"),
     ],

@@ -19,7 +19,7 @@ from jaxres.surgery import classes as class_names
 
 Cell = str | tuple[str, ...]
 
-_BLANK = {"", "#n/a", "n/a", "nan", "<na>", "null", "\\n"}
+BLANK = {"", "#n/a", "n/a", "nan", "<na>", "null", "\\n"}
 _LISTED = re.compile(r"[\[({].*[\])}]", re.DOTALL)
 _RANGE = re.compile(r"[\[(]\s*(-?\d+(?:\.\d+)?)\s*,\s*(-?\d+(?:\.\d+)?)\s*[\])]")
 _HALF_OPEN = re.compile(r"\([^\[\]()]+[,;][^\[\]()]+\]|\[[^\[\]()]+[,;][^\[\]()]+\)")
@@ -33,7 +33,7 @@ _FLAG = re.compile(r"(-1|0|1)(\.0*)?")
 
 def is_blank(cell: Cell) -> bool:
     """Whether a cell is empty, or is what a spreadsheet, pandas or a database writes for that."""
-    return not cell or (isinstance(cell, str) and cell.casefold() in _BLANK)
+    return not cell or (isinstance(cell, str) and cell.casefold() in BLANK)
 
 
 def is_missing(cell: Any) -> bool:

@@ -172,6 +172,14 @@ def _first_row(rows: list[list[str]], finder: Finder, path_column: str | None) -
         if list(filter(None, above)) == [str(n) for n in range(sum(map(bool, above)))] or is_header(above):
             break
         start -= 1
+    # What stands between the header and the files, such as a row of units, must not pass for the header.
+    if (
+        start > 1
+        and is_header(rows[start - 2])
+        and not any(map(names_paths, rows[start - 1]))
+        and not rows[start - 1][0]
+    ):
+        return start - 1
     return start
 
 

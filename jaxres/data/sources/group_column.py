@@ -1,5 +1,6 @@
 """The columns that say which images belong together, such as those of one patient."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -22,7 +23,7 @@ _NAME = re.compile(
     r"(?:.*?(?P<kind>{0})(?:instance)?(?:id|uid|uuid|identifier|no|nr|num|number|code|name)|id(?P<last>{0})"
     r"|(?P<bare>{0}))".format("|".join(_KINDS))
 )
-_UNKNOWN = {"unknown", "-1"}
+_UNKNOWN = cells.BLANK | {"unknown", "-1", "na", "?", "-", "none"}
 _MOST_KINDS = 10
 """Up to this many words under a name such as `lesion` or `subject` are kinds of thing, and not single ones."""
 
@@ -45,8 +46,10 @@ def find(table: Table, free: Sequence[int], given: str | None, required: bool) -
     for place in free:
         if not (match := _NAME.fullmatch(table.names[place].replace(" ", ""))):
             continue
-        values = [value for value in table.values(place) if isinstance(value, str) and not _is_unknown(value)]
-        numbered = len(values) > 2 and all(re.search(r"\d", value) for value in values)
+        values = list(
+            itertools.islice(itertools.filterfalse(_is_unknown, table.values(place)), _MOST_KINDS + 1)
+        )
+        numbered = len(values) > 2 and all(re.search(r"\d", str(value)) for value in values)
         are_ids = not match["bare"] or match["bare"] in _PEOPLE or numbered or len(values) > _MOST_KINDS
         if values and are_ids:
             found[place] = _KINDS.index(match["kind"] or match["last"] or match["bare"])
@@ -62,19 +65,21 @@ def read(
     if not places:
         return None
     columns = [_numbered(table, place) for place in places]
-    groups = columns[0][0][columns[0][1]] if len(places) == 1 else _joined(table, places, columns)
-    sizes = np.unique(groups[groups != ""], return_counts=True)[1]
+    names, codes = columns[0] if len(places) == 1 else _joined(table, places, columns)
+    sizes = np.bincount(codes)[1:]
     if sizes.max(initial=0) > 1 or given:
+        shared = " or ".join(map(table.title, places))
         account.note(
             "Groups",
-            f"images that share their {' or '.join(map(table.title, places))} belong together: {len(sizes):,} groups "
-            f"of up to {sizes.max(initial=0):,}{'' if given else ' (--group-column none turns this off)'}",
+            f"images that share their {shared} belong together: {np.count_nonzero(sizes):,} groups of up to "
+            f"{sizes.max(initial=0):,}{'' if given else ' (--group-column none turns this off)'}",
         )
+    groups: np.ndarray = names[codes]
     return groups
 
 
 def _is_unknown(cell: object) -> bool:
-    return numbers.is_missing(cell) or str(cell).casefold() in _UNKNOWN
+    return str(cell).casefold() in _UNKNOWN
 
 
 def _parts_the_set(table: Table, place: int, labels: Sequence[Sequence[object]]) -> bool:
@@ -96,18 +101,22 @@ def _parts_the_set(table: Table, place: int, labels: Sequence[Sequence[object]])
 
 def _numbered(table: Table, place: int) -> tuple[np.ndarray, np.ndarray]:
     """A column's groups in sorted order, starting with "" for none, and each row's place among them."""
-    spelled = {
-        cell: "" if _is_unknown(cell) else cells.class_name(str(cell)).casefold()
-        for cell in table.values(place)
-    }
-    names = sorted({"", *spelled.values()})
-    numbers_of = dict(zip(names, range(len(names)), strict=True))
-    of_cell = {cell: numbers_of[name] for cell, name in spelled.items()}
+    distinct = list(table.values(place))
+    texts = list(map(str.casefold, map(str, distinct)))
+    if re.search(
+        r"[^!-~\n]|[.,]0", "\n".join(texts)
+    ):  # Plain ids, of which there may be a million, need no mending.
+        texts = list(map(cells.class_name, texts))
+    names = ["", *sorted(set(texts) - _UNKNOWN)]
+    number_of = dict(zip(names, itertools.count())) | dict.fromkeys(_UNKNOWN, 0)
+    of_cell = dict(zip(distinct, map(number_of.__getitem__, texts), strict=True))
     return np.array(names), np.fromiter(map(of_cell.__getitem__, table.columns[place]), int, len(table.lines))
 
 
-def _joined(table: Table, places: list[int], columns: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """Each group is called by its first value in the widest column, so that another table calls it the same."""
+def _joined(
+    table: Table, places: list[int], columns: list[tuple[np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same for several. A group is called by its first value in the widest one, as another table would call it."""
     from scipy import sparse
 
     names = np.concatenate(
@@ -135,5 +144,4 @@ def _joined(table: Table, places: list[int], columns: list[tuple[np.ndarray, np.
             f"{table.titles(places)} in {table.origin} all name groups, and together they join {largest:,} of the "
             f"{rows:,} images into one. Name the one that must stay on one side with --group-column, or give it none."
         )
-    groups: np.ndarray = names[np.where(firsts < len(names), firsts, 0)]
-    return groups
+    return names, np.where(firsts < len(names), firsts, 0)

@@ -26,7 +26,7 @@ class Finder:
             )
         usual = (table.parent, table.parent / table.stem, table.parent / "images", files.Path("."))
         self._roots = (files.locate(given),) if given else usual
-        self._names = functools.cache(lambda root, folder: frozenset(_contents(root, folder)))
+        self._names = functools.cache(lambda root, folder: frozenset(_contents(str(root), folder)))
         self._spellings = functools.cache(lambda root, folder: _by_spelling(self._names(root, folder)))
 
     def has(self, name: str) -> bool:
@@ -57,13 +57,15 @@ class Finder:
         found = [name.replace("\\", "/") for name in listed] if "\\" in "".join(listed) else listed
         wanted = collections.defaultdict(list)
         for name in found:
-            head, slash, tail = name.rpartition("/")
-            wanted[head + slash].append(tail)
+            cut = name.rfind("/") + 1
+            wanted[name[:cut]].append(name[cut:])
 
         absent: set[str] = set()
         with concurrent.futures.ThreadPoolExecutor(_LISTING_THREADS) as threads:
             each = threads.map if files.is_remote(root) else map
-            for folder, names in zip(wanted, each(functools.partial(_contents, root), wanted), strict=True):
+            for folder, names in zip(
+                wanted, each(functools.partial(_contents, str(root)), wanted), strict=True
+            ):
                 absent.update(folder + tail for tail in set(wanted[folder]).difference(names))
         return [self._file(root, name) if name in absent else name for name in found] if absent else found
 
@@ -73,10 +75,10 @@ def joined(root: files.Path, name: str) -> files.Path:
     return files.locate(name) if "://" in name or name.startswith("~/") else root / name
 
 
-def _contents(root: files.Path, folder: str) -> list[str]:
+def _contents(root: str, folder: str) -> list[str]:
     try:
         if files.is_remote(folder) or files.is_remote(root) or folder.startswith("~/"):
-            return files.names(joined(root, folder))
+            return files.names(joined(files.Path(root), folder))
         return os.listdir(os.path.join(root, folder))
     except (OSError, ValueError):
         return []

@@ -18,7 +18,9 @@ Evidence = Literal["classes", "quantities", "either"]
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?(\d+),(\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}((,\d{3})+\.\d+|([. ]\d{3})+,\d+|(\.\d{3}){2,})")
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}((,\d{3})+\.\d+|([. ]\d{3})+,\d+|(\.\d{3}){2,}|([\xa0\u202f']\d{3})+([.,]\d+)?| 0\d\d(\.\d+)?)"
+)
 _WITH_UNIT = re.compile(r"([$€£]?)[+-]?\d+(?:[.,]\d+)?\s*([^\W\d]{0,6}[%°$€£]?)")
 _CLASS_WORDS = {"class", "classes", "category", "id", "index", "idx", "group", "bin", "type", "code", "tags"}
 _QUANTITY_WORDS = {

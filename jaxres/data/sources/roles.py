@@ -65,7 +65,16 @@ def entries(table: Table, path: int, mask: int | None, options: DataOptions, par
     split = None if is_only else split_column.find(table, free)
     free = [place for place in free if place != split]
     groups = group_column.find(table, free, options.group_column, not parser.is_for_validation)
-    if named or options.group_column or len(groups) < len(free):
+    if not named and (
+        empty := [
+            i for i, name in enumerate(table.names) if name in LABEL_NAMES[0] and not any(table.columns[i])
+        ]
+    ):
+        raise JaxresError(
+            f"{table.title(empty[0])} is empty in {table.origin}. Fill it, or name another with --label-column."
+        )
+    # Alone beside the paths, a person's id is what is to be learned.
+    if named or options.group_column or split is not None or len(groups) < len(free):
         free = [place for place in free if place not in groups]
     else:
         groups = []
@@ -122,7 +131,8 @@ def _is_unlabelled(column: Column, tests: np.ndarray) -> bool:
 def _labels(table: Table, free: list[int], parser: Parser) -> tuple[list[int], bool]:
     """The label columns, where none is named, and whether each is one class of a single task."""
     if not free:
-        raise JaxresError(f"{table.origin} has paths but no labels. {delimited.EXAMPLE}")
+        named = " If a column holds them, name it with --label-column." if len(table.header) > 2 else ""
+        raise JaxresError(f"{table.origin} has paths but no labels. {delimited.EXAMPLE}{named}")
     if len(free) == 1:
         if table.names[free[0]] in _NO_LABELS:
             raise JaxresError(

@@ -229,6 +229,9 @@ def test_minus_one_without_any_zero_means_no(read):
     [
         ("path,label", "{file},3,5", "more cells than its header"),
         ("path,x,y,w,h", "{file},.1,.2,.3,.4", "could be the labels: x, y, w, h"),
+        ("path,label,patient_id", "{file},,P{i}", "label is empty"),
+        ("path,patient_id,split", "{file},P{i},train", "no labels"),
+        ("path,cat,dog\n,-,-", "{file},1,0", "could be the labels: cat, dog"),
         ("path,text", "{file},A cat on a mat", "captions"),
     ],
 )

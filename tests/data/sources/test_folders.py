@@ -114,7 +114,7 @@ def test_class_10_is_never_taken_for_class_2(tmp_path, known, count, expected):
 def test_a_model_without_names_numbers_folders_in_sorted_order_and_says_so(tmp_path, capsys):
     found = folders.read(write_classes(tmp_path, {"dog": 1, "cat": 1}))
     assert found.for_head(None, 2).labels.tolist() == [0, 1]
-    assert "numbered in sorted order: cat, dog" in capsys.readouterr().err
+    assert "in sorted order: cat, dog" in capsys.readouterr().err
     with pytest.raises(jaxres.JaxresError, match="has 2 classes and the model has 1"):
         found.for_head(None, 1)
 
