@@ -20,7 +20,9 @@ class Colours(tfds.core.GeneratorBasedBuilder):
         )
 
     def _split_generators(self, manager):
-        return {"train": self._generate_examples("train"), "validation": self._generate_examples("val")}
+        withheld = ((key, own | {"label": -1, "tags": []}) for key, own in self._generate_examples("val"))
+        parts = {"train": self._generate_examples("train"), "validation": self._generate_examples("val")}
+        return parts | {"test": withheld}
 
     def _generate_examples(self, split):
         for path in sorted((photos / split).glob("*/*")):

@@ -194,17 +194,18 @@ def _regular(
 ) -> tuple[Sequence[int], list[str]] | None:
     """As `_irregular`, but ten times faster, if every line is whole and there are no quotes and no comments."""
     body = text.split("\n", first_line - 1)[-1].rstrip("\n") + "\n"
-    if separator in (_LIST, _SPACES):
-        line = rf"""[^\s"'#]++(?: [^\s"']++){{{width - 1}}}\n"""
-    else:
-        cut = re.escape(separator)
-        line = rf"""(?=[ {cut}]*+[^\s#{cut}])[^"\n{cut}]*+(?:{cut}[^"\n{cut}]*+){{{width - 1}}}\n"""
-    if not re.fullmatch(f"(?:{line})*+", body):
+    is_list = separator in (_LIST, _SPACES)
+    cut = " " if is_list else separator
+    # With all else taken out, such lines are all the same.
+    kept = ('\n"' + cut + ("\t'" if is_list else "")).encode()
+    marks = body.encode().translate(None, bytes(set(range(256)).difference(kept)))
+    if marks != (cut * (width - 1) + "\n").encode() * marks.count(b"\n") or "# " in body:
         return None
-    if separator in (_LIST, _SPACES):
-        cells = body.split()
-    else:
-        cells = list(map(str.strip, body[:-1].replace("\n", separator).split(separator)))
+    cells = body[:-1].replace("\n", cut).split(cut)
+    if not body.isascii() or (not is_list and (" " in body or "\t" in body)):
+        cells = list(map(str.strip, cells))
+    if not all(cells if is_list else cells[::width]):  # A row may be empty.
+        return None
     return range(first_line, first_line + len(cells) // width), cells
 
 

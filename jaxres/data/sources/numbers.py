@@ -82,13 +82,13 @@ def evidence(column: Column, among_others: bool = False) -> Evidence:
 
 
 def could_be_quantities(column: Column) -> bool:
-    """Whether these are whole numbers, other than a few that count from 0 or 1 or that are called classes."""
+    """Whether these are whole numbers, some of them over 10, under a name that does not call them classes."""
     if column.classes or _CLASS_WORDS.intersection(cells.words(column.name)) or np.ndim(column.cells[0]):
         return False
     texts = {cells.class_name(str(cell)) for cell in column.cells if not is_missing(cell)}
     if len(texts) < 3 or not all(map(str.isdecimal, texts)):
         return False
-    return len(texts) > _FEW or max(map(int, texts)) > _FEW
+    return max(map(int, texts)) > _FEW
 
 
 def is_missing(cell: Any) -> bool:

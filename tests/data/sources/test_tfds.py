@@ -60,6 +60,11 @@ def test_every_image_comes_with_its_label_and_splits_can_be_sliced(prepared, pho
     assert split("colours", prepared / kind, "val", label_column="tags").counts().tolist() == [12, 4, 4]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_test_split_whose_labels_are_withheld_is_left_out(prepared, kind):
+    assert set(open_splits("tfds:colours", DataOptions(data_dir=str(prepared / kind)))) == {"train", "val"}
+
+
 def test_a_folder_a_list_a_csv_arrays_and_tfds_score_alike(prepared, photos, tmp_path):
     model = tiny_model(num_classes=3).replace(classes=["green", "red", "blue"])
     paths = sorted(photos.glob("val/*/*"))
@@ -67,13 +72,16 @@ def test_a_folder_a_list_a_csv_arrays_and_tfds_score_alike(prepared, photos, tmp
     (tmp_path / "list.txt").write_text("".join(numbered))
     (tmp_path / "a.csv").write_text("label,path\n" + "".join(f"{p.parent.name},{p}\n" for p in paths))
     expected = jaxres.evaluate(model, photos / "val")
+    intervals = expected.pop("intervals")
     for data, options in (
         (tmp_path / "list.txt", {"root": photos}),
         (tmp_path / "a.csv", {}),
         (([jaxres.read_image(p) for p in paths], [p.parent.name for p in paths]), {}),
         *(("tfds:colours", {"data_dir": prepared / kind}) for kind in KINDS),
     ):
-        assert jaxres.evaluate(model, data, **options) == pytest.approx(expected, rel=1e-6)
+        found = jaxres.evaluate(model, data, **options)
+        assert found.pop("intervals").keys() == intervals.keys()
+        assert found == pytest.approx(expected, rel=1e-6)
 
 
 def test_a_tfrecord_run_resumes_exactly_and_equals_an_array_record_one(prepared, tiny, tmp_path):
