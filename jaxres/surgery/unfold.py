@@ -82,7 +82,8 @@ def unfolded(model: Model, names: Collection[str], rms: float, moments: Moments 
             f"batch_stats/{name}/{NORM}/var": variance,
         }
         changed |= {key: array.astype(np.float32) for key, array in own.items()}
-    return head.with_graph(model, _with_norms(graph, names), changed)
+        del flat[f"params/{name}/bias"]
+    return model.replace(network=_with_norms(graph, names), variables=trees.nest(flat | changed))
 
 
 def folded(variables: Any, like: Any) -> Any:

@@ -58,3 +58,8 @@ def test_it_resumes_exactly_and_frozen_layers_stay_bit_identical(folded, photos,
     resumed, whole = (jaxres.finetune(folded, photos, out=out, **options).model for out in (tmp_path, None))
     assert not changed(resumed, whole)
     assert changed(whole, folded) == {key for key in flat(folded.variables) if "/stem/" not in key}
+
+
+def test_its_groups_can_be_learned(folded, photos):
+    run = jaxres.split(folded, photos, groups="2", phase="group", **QUICK | {"max_steps": 1})
+    assert changed(run.model, folded) == set(flat(folded.variables))
