@@ -20,7 +20,11 @@ def read(given: Any, data: Any, options: DataOptions, parser: Parser) -> dict[st
     # Each column of a dict of labels gets a head, unless an option or a name such as "label" says otherwise.
     is_chosen = bool(options.label_column) or not any(map(table.is_label, range(len(columns))))
     taken = {options.path_column, *(own.name for own in labels if is_chosen or len(labels) == 1)}
-    free = [place for place, name in enumerate(table.header) if name not in taken or name == "split"]
+    free = [
+        place
+        for place, name in enumerate(table.header)
+        if name not in taken or (name == "split" and not options.label_column)
+    ]
     split = split_column.find(table, free)
     groups = group_column.find(table, free, options.group_column, not parser.is_for_validation)
     used = {table.header[place] for place in (*groups, split) if place is not None}

@@ -19,9 +19,23 @@ _KINDS = (
     *("series", "scan", "session", "video", "sequence", "scene", "group"),
 )
 """The wider groups come first."""
+_ONLY_WITH_ID = (
+    "mouse",
+    "user",
+    "writer",
+    "speaker",
+    "visit",
+    "encounter",
+    "sample",
+    "volume",
+    "wsi",
+    "clip",
+)
+_ID = "(?:instance ?)?(?:id|uid|uuid|identifier|no|nr|num|number|code|name)"
+_ANY_KIND = "|".join(_KINDS + _ONLY_WITH_ID)
+# An `age group id` is no group, but an `anon patient id` is.
 _NAME = re.compile(
-    r"(?:.*?(?P<kind>{0})(?:instance)?(?:id|uid|uuid|identifier|no|nr|num|number|code|name)|id(?P<last>{0})"
-    r"|(?P<bare>{0}))".format("|".join(_KINDS))
+    rf"(?:.* (?!group))?(?P<kind>{_ANY_KIND}) ?{_ID}|id ?(?P<last>{_ANY_KIND})|(?P<bare>{'|'.join(_KINDS)})"
 )
 _UNKNOWN = cells.BLANK | {"unknown", "-1", "na", "?", "-", "none"}
 _MOST_KINDS = 10
@@ -44,7 +58,7 @@ def find(table: Table, free: Sequence[int], given: str | None, required: bool) -
         return [table.find(given, "--group-column")] if there else []
     found = {}
     for place in free:
-        if not (match := _NAME.fullmatch(table.names[place].replace(" ", ""))):
+        if not (match := _NAME.fullmatch(table.names[place])):
             continue
         values = list(
             itertools.islice(itertools.filterfalse(_is_unknown, table.values(place)), _MOST_KINDS + 1)
@@ -52,7 +66,7 @@ def find(table: Table, free: Sequence[int], given: str | None, required: bool) -
         numbered = len(values) > 2 and all(re.search(r"\d", str(value)) for value in values)
         are_ids = not match["bare"] or match["bare"] in _PEOPLE or numbered or len(values) > _MOST_KINDS
         if values and are_ids:
-            found[place] = _KINDS.index(match["kind"] or match["last"] or match["bare"])
+            found[place] = (_KINDS + _ONLY_WITH_ID).index(match["kind"] or match["last"] or match["bare"])
     return sorted(found, key=found.__getitem__)
 
 

@@ -16,6 +16,8 @@ _MASK_FOLDER = re.compile(
     r"(.*[\s_-])?masks|mask|labels|annotations?|gt|seg|segmentations?|ground[\s_-]?truths?|trimaps",
     re.IGNORECASE,
 )
+_MAYBE_MASKS = re.compile(r"mask|label|annot|segment|^(ann|gts|targets?)$", re.IGNORECASE)
+"""Beside the classes, a folder with such a name is one of them unless its files show otherwise."""
 _MASK_ENDING = re.compile(r"[\s_.-](mask|gt|seg|segmentation)(_\d+)?$", re.IGNORECASE)
 _MOST_MASK_COLOURS = 32
 
@@ -31,7 +33,11 @@ def is_own_output(folder: files.Path, names: Collection[str]) -> bool:
 def masks(root: files.Path, names: list[str], folders: list[str]) -> set[str]:
     """Which of the images under class folders are masks of others among them."""
     found = _named_as_masks(names)
-    suspects = [name for name in folders if _MASK_FOLDER.fullmatch(posixpath.basename(name))]
+    suspects = [
+        name
+        for name in folders
+        if _MASK_FOLDER.fullmatch(posixpath.basename(name)) or ("/" not in name and _MAYBE_MASKS.search(name))
+    ]
     if not suspects:
         return found
     inside = collections.defaultdict(list)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas
 import pytest
 from helpers.support import splits
+from PIL import Image
 
 import jaxres
 from jaxres.data.sources.opening import open_data
@@ -72,6 +73,24 @@ def test_images_that_share_any_group_column_are_together(read):
     assert alone.groups[[0, 2]].tolist() == found.groups[[3, 0]].tolist()
 
 
+@pytest.mark.parametrize(
+    "name", ["Patient ID", "anon_subject_no", "StudyInstanceUID", "SUBJECTID", "study", "mouse_id"]
+)
+def test_the_usual_names_of_groups(read, name):
+    found = read(f"path,label,{name}", [f"{{file}},{i % 2},{i // 2}" for i in range(6)])
+    assert members(found) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_groups_stay_with_masks(tmp_path):
+    for index in range(3):
+        for name in (f"{index}.jpg", f"{index}_mask.png"):
+            Image.fromarray(np.eye(8, dtype="u1")).save(tmp_path / name)
+    rows = [f"{index}.jpg,{index}_mask.png,P{index // 2}" for index in range(3)]
+    (tmp_path / "a.csv").write_text("\n".join(["image,mask,patient_id", *rows]))
+    found = splits(tmp_path / "a.csv")[""]
+    assert (found.kind, found.take(np.arange(3) > 0).groups.tolist()) == ("segmentation", ["p0", "p1"])
+
+
 def test_the_flag_names_groups_or_turns_them_off(read):
     rows = [f"{{file}},{i % 2},P{i // 2},{'north' if i < 4 else 'south'}" for i in range(6)]
     assert members(read("path,label,patient,site", rows, group_column="site")) == [[0, 1, 2, 3], [4, 5]]
@@ -84,6 +103,7 @@ def test_the_flag_names_groups_or_turns_them_off(read):
     ("header", "cells"),
     [
         ("subject_id", "1 2 1 2 3 3"),
+        ("label,age_group_id", "0,1 1,1 0,2 1,2 0,3 1,3"),
         ("label,lesion", "0,mole 1,mole 0,wart 1,wart 0,scar 1,scar"),
         ("name,subject_id", "Al,1 Bo,2 Al,1 Bo,2 Cy,3 Cy,3"),
         ("label,study_id", "0,S1 1,S1 0,S1 1,S1 0,S1 1,S1"),

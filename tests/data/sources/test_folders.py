@@ -182,6 +182,7 @@ def test_a_test_folder_without_labels_is_left_out(tmp_path, test, capsys):
         ("{}/images/{}.png", "{}/masks/{}.png"),
         ("{}/{}.png", "{}/{}_mask.png"),
         ("{}/{}.jpg", "{}/Ground Truth/{}.png"),
+        ("{}/{}.jpg", "SegmentationClass/{}/{}.png"),
         ("{}/{}.jpg", "masks/{}/{}.png"),
     ],
 )
