@@ -65,7 +65,7 @@ def unfolded(model: Model, names: Collection[str], rms: float, moments: Moments 
     graph, flat = model.require_graph("unfold batch norm"), trees.flatten(model.variables)
     kernels = {name: np.asarray(flat[f"params/{name}/kernel"], np.float32) for name in names}
     length = rms * math.sqrt(np.median([kernel[..., 0].size for kernel in kernels.values()]))
-    changed = {}
+    changed: dict[str, np.ndarray] = {}
     for name, kernel in kernels.items():
         gain = np.sqrt(np.einsum("hwio,hwio->o", kernel, kernel, dtype=np.float64)) / length
         divisor = np.where(
