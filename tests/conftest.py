@@ -1,5 +1,6 @@
 """Two CPU devices, no implicit rank promotion, and the fixtures that many tests share."""
 
+import gc
 import importlib.metadata
 import os
 import pathlib
@@ -22,6 +23,7 @@ os.environ.setdefault("JAXRES_CACHE", os.path.join(tempfile.gettempdir(), "jaxre
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 import hypothesis
+import jax
 import numpy as np
 import pytest
 from helpers import support
@@ -87,3 +89,13 @@ def torch_recipes(oracle, tmp_path_factory):
     oracle("torch_recipes.py", path)
     with np.load(path) as arrays:
         return dict(arrays)
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_programs():
+    """Each compiled program holds some memory maps, and a process that runs out of its 65,530 crashes."""
+    yield
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()

@@ -71,6 +71,7 @@ def divide(sets: Mapping[str, Dataset], request: Request, hold_out: bool) -> Spl
         pool.lineage(places, seen),
         {name: pool.digests[own] for name, own in places.items()},
         lambda: rows_of(pool.names, places, pool.originals, pool.groups),
+        pool.is_large and not request.by_image,
         lambda time: pool.is_large and _changed_since(train, pool.digests[:count] != 0, time),
     )
 

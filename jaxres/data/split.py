@@ -38,6 +38,7 @@ class Split:
         lineage: the keys that a model gains by it; see `data.lineage`.
         digests: by part, those of its images, with 0 for one that was not read.
         rows: gives a row of `COLUMNS` for each image.
+        is_large: it is too large to decode before the run.
         changed_since: whether a file that was not read has changed since a time, as far as can be told.
     """
 
@@ -47,6 +48,7 @@ class Split:
     lineage: np.ndarray | None = None
     digests: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     rows: Callable[[], Iterable[tuple[str, ...]]] = tuple
+    is_large: bool = False
     changed_since: Callable[[float], bool] = lambda _: False
 
     @property

@@ -19,11 +19,11 @@ from jaxres.data.mask_reader import JointAugmentation
 from jaxres.data.mixing import Mixing
 from jaxres.data.reader import Budget, Reader
 from jaxres.data.sources.streams import Stream
+from jaxres.data.split import Split
 from jaxres.preprocessing import Preprocessing
 from jaxres.recipes.options import Running
 from jaxres.recipes.recipe import Phase, Recipe
 from jaxres.runs import hosts, identity
-from jaxres.tasks.task import Data
 
 _MOST_CHECKED = 20_000
 _SAMPLED = 100
@@ -41,10 +41,9 @@ class Feed:
         broken: why each training image that could not be read so far was skipped.
     """
 
-    def __init__(
-        self, train: Data, val: Data, preprocessing: Preprocessing, recipe: Recipe, running: Running
-    ) -> None:
-        self._preprocessing = preprocessing
+    def __init__(self, split: Split, preprocessing: Preprocessing, recipe: Recipe, running: Running) -> None:
+        train, val, self._preprocessing = split.train, split.val.data, preprocessing
+        self._most_checked = _SAMPLED if split.is_large else _MOST_CHECKED
         self._shard = Shard(jax.process_index(), jax.process_count(), running.workers)
         free = min(psutil.virtual_memory().available / 4, _MOST_CACHE_BYTES)
         budget = Budget(free if running.cache_gb is None else running.cache_gb * 1e9)
@@ -105,7 +104,7 @@ class Feed:
         Each host reads its own part. A broken image that was not in the sample is skipped when it is met.
         """
         shard = self._shard
-        sample = range(0, len(dataset), 1 if len(dataset) <= _MOST_CHECKED else len(dataset) // _SAMPLED)
+        sample = range(0, len(dataset), 1 if len(dataset) <= self._most_checked else len(dataset) // _SAMPLED)
         own, rows = sample[shard.host :: shard.hosts], []
         with console.progress("Reading", len(own)) as show:
             for row in loader.parallel(

@@ -10,6 +10,7 @@ import pytest
 from helpers.support import QUICK, changed, flat, gap, images, plain_model, tiny_model, write_classes
 
 import jaxres
+from jaxres.cli.main import main
 from jaxres.recipes import defaults
 from jaxres.runs import feeding
 from jaxres.surgery import trees
@@ -42,6 +43,7 @@ def test_the_defaults_learn_move_every_layer_and_save_the_best_model(tiny, photo
         "result.json",
         "review.json",
         "run.json",
+        "split.csv",
         "steps.jsonl",
         "tensorboard",
     ]
@@ -113,8 +115,8 @@ def test_what_will_never_train_is_said(finetune, capsys):
 def test_scoring_a_run_on_its_training_images_is_said(finetune, photos, capsys):
     run = finetune()
     for part, said in (("train", True), ("val", False)):
-        jaxres.evaluate(run.out, photos / part)
-        assert ("was trained on" in capsys.readouterr().err) == said
+        assert main(["evaluate", run.out, str(photos / part)]) == 0
+        assert ("These are training images" in capsys.readouterr().out) == said
 
 
 def test_a_module_may_take_its_mode_as_a_field(finetune):

@@ -34,6 +34,7 @@ def test_finetune_then_evaluate_predict_inspect_and_convert(base, photos, tmp_pa
     scored = json.loads(
         in_new_process("-m", "jaxres", "evaluate", run, photos, "--json", JAX_NUM_CPU_DEVICES="3").stdout
     )
+    assert scored.pop("intervals").keys() == result["intervals"].keys()
     assert scored == pytest.approx({key: result[key] for key in scored}, rel=1e-5)
 
     image = photos / "val/red/0.png"
@@ -148,7 +149,10 @@ def test_an_unknown_hub_id_and_no_network(photos, tmp_path, online, message):
         )
         if online:
             hub.shutdown()
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
+    assert (done.returncode, done.stdout, done.stderr.splitlines()[-1][:8]) == (2, "", "jaxres: "), (
+        done.stderr
+    )
+    assert "Traceback" not in done.stderr
     assert message in done.stderr
 
 
