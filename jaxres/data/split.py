@@ -64,11 +64,14 @@ def rows_of(
     originals_of = [""] * len(names)
     for index in np.flatnonzero(originals != np.arange(len(names))).tolist():
         originals_of[index] = names[originals[index]]
-    for part, indices in parts.items():
-        own = indices.tolist()
-        yield from zip(
+
+    def of_part(part: str) -> Iterator[tuple[str, ...]]:
+        own = parts[part].tolist()
+        return zip(
             map(names.__getitem__, own),
             itertools.repeat(part),
             map(originals_of.__getitem__, own),
-            itertools.repeat("") if groups is None else groups[indices].tolist(),
+            itertools.repeat("") if groups is None else groups[parts[part]].tolist(),
         )
+
+    return itertools.chain.from_iterable(map(of_part, parts))

@@ -14,6 +14,7 @@ import numpy as np
 from jaxres import files
 
 _ROWS_AT_ONCE = 500
+_NOT_PLAIN = ('"', "\r", "\t", ", ", "=", "+", "@", ",-")
 
 
 @contextlib.contextmanager
@@ -43,12 +44,15 @@ def write_texts(path: files.Path, header: Sequence[str], rows: Iterable[Sequence
         files.replacing(path) as whole,
         open(whole, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        writer, rows = csv.writer(file), iter(rows)
+        writer, rows = csv.writer(file, lineterminator="\n"), iter(rows)
         writer.writerow(header)
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            firsts = {cell[:1] for cell in itertools.chain.from_iterable(some)}
-            is_plain = all(first.isalnum() or first in "./" for first in firsts)
-            writer.writerows(some if is_plain else (map(_cell, row) for row in some))
+            text = "\n".join(["", *map(",".join, some)])
+            cells = text.replace("\n", ",")
+            if cells.count(",") == len(some) * len(header) and not any(sign in cells for sign in _NOT_PLAIN):
+                file.write(text[1:] + "\n")  # Many times faster.
+            else:
+                writer.writerows(map(_cell, row) for row in some)
 
 
 def _flat(prediction: Mapping[str, Any]) -> dict[str, Any]:

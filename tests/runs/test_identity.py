@@ -143,7 +143,7 @@ def test_a_loss_that_differs_in_one_class_and_another_task_are_other_runs(tiny, 
                 labels == heavy, 2, 1
             )
 
-        data = np.zeros((100, 16, 16, 3), "u1"), np.arange(100) % 50
+        data = np.zeros((100, 16, 16, 3), "u1"), [f"c{index % 50:02}" for index in range(100)]
         return jaxres.finetune(tiny, data, out=tmp_path, loss=loss if heavy else None, **QUICK | options)
 
     finetune(3)
