@@ -1,6 +1,6 @@
 """Putting batch norm back into a network for training, and folding it in again.
 
-Without its norms a deep network trains only at a far lower rate, and to a lower score. The norms that are put back
+Folding leaves each filter at a size of its own, so that no one rate suits them all. The norms that are put back
 start from the statistics of some images, so the network computes what it did.
 """
 
@@ -20,6 +20,8 @@ from jaxres.surgery import head, trees
 NORM = "unfolded"
 """A norm's name below its convolution's path, so that a rule for the convolution also selects the norm."""
 _EPSILON = 1e-5
+_LEAST_GAIN = 1e-4
+"""A filter that is smaller still, beside its layer's largest, is not blown up. One of zeros gets a scale of zero."""
 _NORMS = layers.BatchNorm | layers.GroupNorm
 _FEWEST_NORMS = 0.7
 """For each convolution, in a network that has all its norms. Inception-ResNet has 0.83."""
@@ -68,15 +70,13 @@ def unfolded(model: Model, names: Collection[str], rms: float, moments: Moments 
     changed: dict[str, np.ndarray] = {}
     for name, kernel in kernels.items():
         gain = np.sqrt(np.einsum("hwio,hwio->o", kernel, kernel, dtype=np.float64)) / length
-        divisor = np.where(
-            gain > 0, gain, 1
-        )  # A filter of zeros gets a scale of zero, and so stays as it is.
+        divisor = np.maximum(gain, max(_LEAST_GAIN * gain.max(), _LEAST_GAIN**3))
         bias = np.asarray(flat[f"params/{name}/bias"], np.float64)
         mean, variance = moments[name] if moments else (np.zeros_like(bias), np.ones_like(bias))
         mean, variance = np.where(gain > 0, mean, bias), variance / divisor**2
         own = {
             f"params/{name}/kernel": kernel / divisor,
-            f"params/{name}/{NORM}/scale": gain * np.sqrt(variance + _EPSILON),
+            f"params/{name}/{NORM}/scale": np.where(gain > 0, divisor * np.sqrt(variance + _EPSILON), 0),
             f"params/{name}/{NORM}/bias": mean,
             f"batch_stats/{name}/{NORM}/mean": (mean - bias) / divisor,
             f"batch_stats/{name}/{NORM}/var": variance,

@@ -15,7 +15,7 @@ def folded():
 
 def test_unfolding_keeps_the_function_and_folding_gives_the_weights_back(folded):
     key = "params/stem/conv/kernel"
-    dead = np.asarray(flat(folded.variables)[key]) * (np.arange(8) > 0).reshape(1, 1, 1, 8).astype("f4")
+    dead = np.asarray(flat(folded.variables)[key]) * np.array([[[[0, 1e-25, 1, 1, 1, 1, 1, 1]]]], "f4")
     model, batch = folded.replace(variables=trees.update(folded.variables, {key: dead})), images(8)
     names = unfold.folded_convolutions(model)
     assert len(names) == 6
@@ -25,6 +25,9 @@ def test_unfolding_keeps_the_function_and_folding_gives_the_weights_back(folded)
     assert gap(in_training, model(batch)) < 1e-4
     back = flat(unfold.folded(twin.variables, model.variables))
     assert all(gap(back[key], leaf) < 1e-5 for key, leaf in flat(model.variables).items())
+    assert all(
+        np.isfinite(leaf).all() for leaf in flat(unfold.unfolded(model, names, 0.1).variables).values()
+    )
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnetv2_50", "seresnext50_32x4d", "icnet"])
