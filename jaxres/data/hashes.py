@@ -24,9 +24,9 @@ LOOKS = np.dtype([("bits", np.uint8, _FREQUENCIES**2 // 8), ("thumbnail", np.uin
 
 
 def digest(image: images.Stored) -> int:
-    """64 bits of the SHA-256 of a file, or of the pixels of an image in memory. It is never 0."""
+    """64 bits of the SHA-1 of a file, or of the pixels of an image in memory. It is never 0."""
     contents = image if isinstance(image, bytes) else np.asarray(image).tobytes()
-    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little") or 1
+    return int.from_bytes(hashlib.sha1(contents, usedforsecurity=False).digest()[:8], "little") or 1
 
 
 def recording(dataset: Dataset, digests: dict[str, int]) -> Dataset:

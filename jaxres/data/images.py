@@ -5,9 +5,10 @@ import dataclasses
 import io
 import math
 import os
+import posixpath
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -38,20 +39,29 @@ class BadImageError(JaxresError):
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """Fetches the images of a set that keeps each in a file. `path` gives the file of a name."""
+    """Fetches the images of a set that keeps each in a file, whose name starts from `root` unless it is absolute."""
 
-    path: Callable[[str], files.Path]
+    root: str
 
     def __call__(self, name: str) -> bytes:
-        return read_bytes(self.path(name))
+        place = self._place(name)
+        if not files.is_remote(place):  # Making a path takes longer than reading a small file.
+            with contextlib.suppress(OSError), open(place, "rb", buffering=0) as file:
+                return file.readall()
+        return read_bytes(files.locate(place))
 
     def changed_at(self, name: str) -> float:
         """When a file on this machine was last written or moved; 0 if there is none."""
         try:
-            status = os.stat(self.path(name))
+            status = os.stat(self._place(name))
         except OSError:
             return 0
         return max(status.st_mtime, status.st_ctime)
+
+    def _place(self, name: str) -> str:
+        if "://" in name or name.startswith("~/"):
+            return os.path.expanduser(name)
+        return posixpath.join(self.root, name)
 
 
 def is_named(name: str) -> bool:

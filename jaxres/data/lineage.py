@@ -3,13 +3,13 @@
 A key is that of an image's contents or of its name, mixed with a digest of the role that it had.
 """
 
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxres.data.hashes import digest
 
+_NAMES_AT_ONCE = 16384
 TRAINED, VALIDATED = "trained", "validated"
 """The roles of contents: they were trained on or are a copy of what was, or they chose the model."""
 NAMED = "named"
@@ -25,13 +25,23 @@ def of_names(names: Sequence[str]) -> np.ndarray:
         common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
         start = first.rfind("/", 0, common) + 1
         names = [name[start:] for name in names]
-    encoded = "\0".join(names).encode(errors="backslashreplace")
-    forwards, backwards = (
-        np.fromiter(map(zlib.crc32, text.split(b"\0")), np.uint64, len(names))
-        for text in (encoded, encoded[::-1])
-    )
-    keys: np.ndarray = forwards << np.uint64(32) | backwards[::-1]
+    keys = np.zeros(len(names), np.uint64)
+    for start in range(0, len(names), _NAMES_AT_ONCE):
+        some = names[start : start + _NAMES_AT_ONCE]
+        texts = np.array("\0".join(some).encode(errors="backslashreplace").split(b"\0"))
+        words = texts.astype(f"S{-(-texts.itemsize // 8) * 8}").view("<u8").reshape(len(some), -1)
+        own = keys[start : start + len(some)]
+        for word in words.T:  # Padding is 0, and changes nothing.
+            own[:] = np.where(word != 0, _mixed(own + word), own)
     return keys
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's last step, after which each bit depends on all."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    mixed: np.ndarray = values ^ values >> np.uint64(31)
+    return mixed
 
 
 def of_stems(names: Sequence[str]) -> np.ndarray:

@@ -19,7 +19,7 @@ from jaxres.errors import some
 
 _MOST_IMAGES = 1024
 _MOST_CLASSES = 100
-_SIDE = 32
+SIDE = 32
 _CELLS = 4
 _DIRECTIONS = 8
 _COLOUR_WEIGHT = 0.25
@@ -153,7 +153,7 @@ def _thumbnail(pixels: np.ndarray | None) -> np.ndarray | None:
     if pixels is None:
         return None
     colours = pixels if pixels.shape[2] == 3 else pixels.mean(2).astype(np.uint8)
-    return np.asarray(Image.fromarray(colours).resize((_SIDE, _SIDE), Image.Resampling.BOX).convert("RGB"))
+    return np.asarray(Image.fromarray(colours).resize((SIDE, SIDE), Image.Resampling.BOX).convert("RGB"))
 
 
 def _features(images: np.ndarray) -> np.ndarray:
@@ -167,7 +167,7 @@ def _features(images: np.ndarray) -> np.ndarray:
 
 
 def _by_cell(maps: np.ndarray) -> np.ndarray:
-    side = _SIDE // _CELLS
+    side = SIDE // _CELLS
     cells: np.ndarray = maps.reshape(-1, _CELLS, side, _CELLS, side).sum(2).sum(-1).reshape(len(maps), -1)
     return cells
 

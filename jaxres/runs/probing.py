@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
+from typing import Any
 
 import numpy as np
 
 from jaxres import console
-from jaxres.data import account, mirroring
+from jaxres.data import account, images, mirroring
 from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
+from jaxres.preprocessing import Preprocessing
 from jaxres.recipes import defaults
 from jaxres.runs import hosts
 from jaxres.runs.job import Plan
@@ -27,11 +30,20 @@ def decide_flip(plan: Plan) -> None:
         return
     columns = train.parts.values() if isinstance(train, Columns) else [train]
     sets = [own for own in columns if isinstance(own, Classified)]
-    if evidence := hosts.on_first(
-        lambda: mirroring.changes_labels(sets, plan.feed.read, job.options.workers)
-    ):
+    read = (
+        functools.partial(_reduced, train, job.model.preprocessing) if job.split.is_large else plan.feed.read
+    )
+    if evidence := hosts.on_first(lambda: mirroring.changes_labels(sets, read, job.options.workers)):
         account.note("Flips", f"none, as {evidence}. To flip all the same, pass --flip.")
         plan.recipe = plan.recipe.model_copy(update={"flip": False})
+
+
+def _reduced(train: Any, preprocessing: Preprocessing, name: str) -> np.ndarray | None:
+    """An image of a set that the feed has not cached. A JPEG is decoded several times faster at a small size."""
+    with contextlib.suppress(images.BadImageError):
+        raw, within = preprocessing.channels == "raw", preprocessing.pixel_range
+        return images.decode(train.fetch(name), name, raw, mirroring.SIDE, within)
+    return None
 
 
 def calibrate_norms(plan: Plan) -> None:
@@ -51,11 +63,11 @@ def calibrate_norms(plan: Plan) -> None:
 def _batches(plan: Plan) -> list[np.ndarray]:
     train, recipe = plan.feed.train, plan.recipe
     if isinstance(train, Stream):  # An iterator has to keep its batches for the training.
-        images = train.first_images(plan.job.model.preprocessing)
+        pixels = train.first_images(plan.job.model.preprocessing)
     else:
         one_host = recipe.batch_size * recipe.accumulate // plan.facts.hosts
         steps = range(-(-_CALIBRATION_IMAGES // one_host))
         with contextlib.closing(plan.feed.batches(recipe, recipe.phases[0], steps)) as batches:
-            images = np.concatenate([batch["image"] for batch in batches])
-    count, size = min(len(images), _CALIBRATION_IMAGES), min(len(images), _CALIBRATION_BATCH)
-    return [images[start : start + size] for start in range(0, count - size + 1, size)]
+            pixels = np.concatenate([batch["image"] for batch in batches])
+    count, size = min(len(pixels), _CALIBRATION_IMAGES), min(len(pixels), _CALIBRATION_BATCH)
+    return [pixels[start : start + size] for start in range(0, count - size + 1, size)]

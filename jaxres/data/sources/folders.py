@@ -131,7 +131,7 @@ def read(folder: files.Path) -> Classified:
     classes = class_names.in_order(list(set(spelling.values())))
     places = {name: index for index, name in enumerate(classes)}
     labels = np.array([places[spelling[top]] for top in tops], np.int32)
-    return Classified(str(folder), names, images.Files(lambda name: folder / name), labels, classes)
+    return Classified(str(folder), names, images.Files(str(folder)), labels, classes)
 
 
 def listing(folder: files.Path) -> Listing:

@@ -34,7 +34,7 @@ def of_table(
             _report_missing(origin, listed, lines, root, names, options.skip_missing)
         return names
 
-    fetch = images.Files(lambda name: locating.joined(root, name))
+    fetch = images.Files(str(root))
     entries = _found(dataclasses.replace(entries, paths=existing(entries.paths, entries.lines)))
     if not any(path_column.names_files(column.cells) for column in entries.labels):
         return labelled(origin, entries, fetch, parser)

@@ -125,7 +125,7 @@ def _pairs(
     below = "" if pictures == top else f"{pictures.relative_to(top)}/"
     pairs = {below + name: f"{masks}/{own[0]}" for name, own in found.items() if own}
     origin = top if pictures.parent == top else pictures
-    return Pairs(str(origin), top, pairs, images.Files(lambda name: top / name))
+    return Pairs(str(origin), top, pairs, images.Files(str(top)))
 
 
 def _read(mask: str) -> bytes:
