@@ -143,7 +143,9 @@ def caveats(scores: Mapping[str, Any]) -> list[str]:
     found = ["These images chose the model, so new ones may score a little lower."] * scores.get(
         "chose_model", False
     )
-    return found + [f"{seen:,} of them are training images, copies of one, or of its group."] * bool(seen)
+    return found + [f"{seen:,} of them are training images, or share a photo or a group with one."] * bool(
+        seen
+    )
 
 
 def listed(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxres import console, files
 from jaxres.checkpoint import destination
 from jaxres.checkpoint.run_folder import RunFolder
-from jaxres.data import holdout
+from jaxres.data import dividing
 from jaxres.data.dataset import Dataset
 from jaxres.errors import JaxresError
 from jaxres.model import Model
@@ -44,7 +44,7 @@ def trained_by_version_1(source: Any) -> Callable[[Dataset], np.ndarray] | None:
             is_its_set = dataset.location is not None and dataset.location == about.get("trained_on")
             if not is_its_set or config.get("val") is not None:
                 return np.full(len(dataset), is_its_set)
-            return ~holdout.held_out(dataset.strata(), config.get("holdout"), config.get("seed", 0))
+            return ~dividing.held_out_by_image(dataset, config.get("holdout"), config.get("seed", 0))
 
         return trained
     return None

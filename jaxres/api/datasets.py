@@ -76,10 +76,24 @@ def divided(
     request = dividing.Request(
         *(options.holdout, options.seed, ancestry.lineage_of(source), ancestry.trained_by_version_1(source)),
         by_image=hosts.on_first(lambda: ancestry.began_in_version_1(out, options.overwrite)),
-        hasher=Hasher(Shard(jax.process_index(), jax.process_count(), options.workers), hosts.gather),
+        hasher=_hasher(options.workers),
     )
     split = dividing.divide({k: v for k, v in sets.items() if isinstance(v, Dataset)}, request, val is None)
     return dataclasses.replace(split, val=Part(val, chooses=True)) if isinstance(val, Stream) else split
+
+
+def as_part(data: Data, model: Model, source: Model | files.Location) -> Part:
+    """A set to score on its own, with what the model has met of it."""
+    if isinstance(data, Stream):
+        return Part(data)
+    trained = ancestry.trained_by_version_1(source)
+    return dividing.for_scoring(
+        data, dividing.Request(lineage=model.lineage, trained=trained, hasher=_hasher())
+    )
+
+
+def _hasher(workers: int | None = None) -> Hasher:
+    return Hasher(Shard(jax.process_index(), jax.process_count(), workers), hosts.gather)
 
 
 def for_task(task: Task, model: Model, split: Split) -> Split:

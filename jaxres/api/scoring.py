@@ -2,14 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from jaxres import backends, cache, console, files, process, settings
-from jaxres.api import ancestry, class_order, datasets, models, pixels
-from jaxres.data import account, dividing, hashes, passes
-from jaxres.data.dataset import Dataset
-from jaxres.data.sources.streams import Stream
-from jaxres.data.split import Part
+from jaxres.api import class_order, datasets, models, pixels
+from jaxres.data import account, passes
 from jaxres.model import Model
 from jaxres.runs import hosts
 from jaxres.settings import DataOptions, Hints, Inference
@@ -58,11 +53,9 @@ def score(
             model = choosing.adopted(model, found, where.task)
             task = choosing.of_model(model, where.task)
             found = choosing.for_task(found, task, model)
-        digests: dict[str, int] = {}
-        if isinstance(found, Dataset):
-            found = hashes.recording(found, digests)
+        part = datasets.as_part(found, model, source)
         whole, result = scored(model, task, found, Inference.of(options))
-        result = qualified(task, result, whole.names, _part(found, digests, model, source))
+        result = qualified(task, result, whole.names, part)
     result.scores["skipped"] = (whole.count or len(result.index)) - len(result.index)
     return task, model, whole, result
 
@@ -74,11 +67,3 @@ def scored(model: Model, task: Task, data: Data, how: Inference) -> tuple[passes
         return whole, Evaluation(model, task, whole, how.batch_size, how.precision).of_host_variables(
             model.variables
         )
-
-
-def _part(data: Data, read: dict[str, int], model: Model, source: Model | files.Location) -> Part:
-    """The data, with what the model has met of it. `read` has the digests of the images that this host scored."""
-    if isinstance(data, Stream):
-        return Part(data)
-    digests = np.max(hosts.gather(np.array([read.get(name, 0) for name in data.names], np.uint64)), axis=0)
-    return dividing.for_scoring(data, digests, model.lineage, ancestry.trained_by_version_1(source))

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from jaxres.data.hashes import Hashes
+from jaxres.data.hashes import LUMA, Hashes
 
 _NEAR = (48, 0.95)
 """Copies differ in at most so many of the 256 bits, and their thumbnails have at least this correlation."""
 _NEARER = (12, 0.998)
-_MOST_BRIGHTER = 32
+_MOST_BRIGHTER, _MOST_TINT = 32, 2
 _MOST_VERSIONS = 20
 _SORTINGS, _SORTED_BITS, _NEIGHBOURS = 48, 32, 3
 _PAIRS_AT_ONCE = 8192
@@ -48,14 +48,14 @@ def _near(looks: np.ndarray) -> np.ndarray:
     """The pairs of files that show the same photo.
 
     In a set of digits, or of parts under a fixed camera, distinct images are as near as copies are elsewhere. They
-    show as a long chain, so the pairs of such a chain must be nearer, and are dropped if it is then still long.
+    show as a long chain, so the pairs of such a chain must be nearer, and are dropped if it still has much of the set.
     """
     pairs = _candidates(looks["bits"])
     distance = _distance(looks["bits"], pairs)
     parts = np.array_split(pairs, pairs.shape[1] // _PAIRS_AT_ONCE + 1, axis=1)
     correlation = np.concatenate([_correlation(*looks["thumbnail"][part]) for part in parts])
-    kept, longest = np.zeros(pairs.shape[1], bool), min(_MOST_VERSIONS, max(len(looks) // 2, 2))
-    for most_bits, least_correlation in (_NEAR, _NEARER):
+    kept, few = np.zeros(pairs.shape[1], bool), min(_MOST_VERSIONS, max(len(looks) // 2, 2))
+    for (most_bits, least_correlation), longest in ((_NEAR, few), (_NEARER, max(few, len(looks) // 4))):
         near = (distance <= most_bits) & (correlation >= least_correlation)
         chain = firsts(len(looks), pairs[:, near])
         kept |= near & (np.bincount(chain)[chain[pairs[0]]] <= longest)
@@ -82,7 +82,13 @@ def _distance(packed: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of pairs of thumbnails; 0 if one is blank or much brighter."""
+    """Of pairs of thumbnails, in grey if one is; 0 if one is blank or much brighter."""
+    colours = [own.reshape(len(own), own.shape[1] // 3, 3) for own in (first, second)]
+    has_grey = np.minimum(*(np.ptp(own, axis=2).max(1, initial=0) for own in colours)) <= _MOST_TINT
+    first, second = (
+        np.where(has_grey[:, None], np.repeat(own @ LUMA, 3, axis=1), own.reshape(first.shape))
+        for own in colours
+    )
     means = [own.mean(1, dtype=np.float32, keepdims=True) for own in (first, second)]
     first, second = first - means[0], second - means[1]
     scale = np.sqrt((first**2).sum(1) * (second**2).sum(1))

@@ -52,11 +52,14 @@ def divide(sets: Mapping[str, Dataset], request: Request, hold_out: bool) -> Spl
     places |= {name: np.arange(*pool.spans[name]) for name in sets if name != "train"}
     data = dict(sets) | ({"train": train.take(~held), "val": train.take(held)} if held.any() else {})
     seen = pool.tied_to(np.pad(~held, (0, len(pool.names) - count)) | pool.trained)
+    chose = pool.choosing(places.get("val", np.zeros(0, int)))
 
     if repeats := np.count_nonzero(pool.originals[:count] != np.arange(count)):
         example = int(np.argmax(pool.originals[:count] != np.arange(count)))
         account.note("Copies", f"{repeats:,} images repeat another, such as {pool.described(example)}.")
-    parts = {name: pool.part(name, data[name], places[name], seen) for name in _TITLES if name in places}
+    parts = {
+        name: pool.part(name, data[name], places[name], seen, chose) for name in _TITLES if name in places
+    }
     if held.any():
         _say_held_out(data["train"], data["val"], pool, request.seed)
     elif hold_out:
@@ -76,6 +79,12 @@ def divide(sets: Mapping[str, Dataset], request: Request, hold_out: bool) -> Spl
     )
 
 
+def held_out_by_image(dataset: Dataset, fraction: float | None, seed: int) -> np.ndarray:
+    """The hold-out of a run of format version 1, which knew no copies, no groups and no classes of masks."""
+    strata = np.zeros(len(dataset), int) if dataset.kind == "segmentation" else dataset.strata()
+    return holdout.held_out(strata, fraction, seed)
+
+
 def of_batches(train: Stream, val: Dataset | Stream | None) -> Split:
     """Batches are used as they come, so exact copies can only be marked: in a list, or else in its first batch."""
     val = train.hold_out() if val is None else val
@@ -89,26 +98,30 @@ def of_batches(train: Stream, val: Dataset | Stream | None) -> Split:
     return Split(train, Part(val, seen, all_seen=begins_alike, chooses=True))
 
 
-def for_scoring(
-    dataset: Dataset,
-    digests: np.ndarray,
-    keys: np.ndarray | None,
-    trained: Callable[[Dataset], np.ndarray] | None,
-) -> Part:
-    """A set on its own, from its digests and from what a model has met; see `Request`."""
-    read = np.flatnonzero(digests)
-    units = copies.firsts(len(dataset), copies.equal(digests[read], read), _same_group(dataset.groups))
-    seen = lineage.has(keys, lineage.TRAINED, digests) | _trained_by_name(dataset, keys, trained)
-    chose = lineage.has(keys, lineage.VALIDATED, digests)
-    return _part(dataset, np.isin(units, units[seen]), units, bool(2 * chose.sum() > len(read)))
+def for_scoring(dataset: Dataset, request: Request) -> Part:
+    """A set on its own, with what the model of a request has met of it."""
+    is_small, has_met = len(dataset) <= MOST_READ, request.lineage is not None
+    hashes = request.hasher(dataset, np.full(len(dataset), is_small or has_met), decode=is_small and has_met)
+    originals = copies.find(hashes)
+    units, keys = _units(originals, _same_group(dataset.groups)), lineage.of_images(hashes, originals)
+    trained = lineage.has(request.lineage, lineage.TRAINED, keys) | _trained_unread(dataset, request)
+    chose = lineage.has(request.lineage, lineage.VALIDATED, keys)
+    return _part(dataset, np.isin(units, units[trained]), units, chose)
 
 
-def _part(dataset: Dataset, seen: np.ndarray, units: np.ndarray, chooses: bool) -> Part:
+def _part(dataset: Dataset, seen: np.ndarray, units: np.ndarray, chose: np.ndarray) -> Part:
+    """A set has chosen the model if most of its images did, of those that training has not seen."""
     names, tied = dataset.names, np.flatnonzero(np.bincount(units)[units] > 1)
     numbers = {names[index]: unit for index, unit in zip(tied.tolist(), units[tied].tolist(), strict=True)}
+    chooses = bool((chose if seen.all() else chose[~seen]).mean() > 0.5)
     return Part(
         dataset, frozenset(names[index] for index in np.flatnonzero(seen).tolist()), numbers, chooses=chooses
     )
+
+
+def _units(originals: np.ndarray, same_group: np.ndarray) -> np.ndarray:
+    repeats = np.flatnonzero(originals != np.arange(len(originals)))
+    return copies.firsts(len(originals), np.stack([repeats, originals[repeats]]), same_group)
 
 
 def _same_group(groups: np.ndarray | None) -> np.ndarray:
@@ -152,9 +165,9 @@ class _Pool:
     def hold_out(self) -> np.ndarray:
         """A mask of the training set's images to validate on."""
         request, train, count = self._request, self._train, len(self._train)
-        strata = train.strata()
         if request.by_image:
-            return holdout.held_out(strata, request.fraction, request.seed)
+            return held_out_by_image(train, request.fraction, request.seed)
+        strata = train.strata()
         barred, avoided = self.tied_to(self.trained)[:count], None
         if request.lineage is not None and train.location:
             barred |= lineage.has(request.lineage, lineage.UNREAD, lineage.of_names(train.names))
@@ -165,8 +178,8 @@ class _Pool:
             held = self._without_known_copies(held)
         if not held.any() and (barred.any() or self.trained[:count].any()) and self._could_hold_out(strata):
             raise JaxresError(
-                f"The starting model was trained on the images of {train.origin}, so none is left to validate on. "
-                "Name other images with --val."
+                f"The starting model was trained on the images of {train.origin}, or on their copies or groups, so "
+                "none is left to validate on. Name other images with --val."
             )
         return held
 
@@ -184,16 +197,21 @@ class _Pool:
         tied: np.ndarray = marked[self.units]
         return tied
 
+    def choosing(self, validated: np.ndarray) -> np.ndarray:
+        """A mask of the images that choose the model or chose the starting one, with their copies."""
+        earlier = lineage.has(self._request.lineage, lineage.VALIDATED, self._keys)
+        return np.asarray(earlier | np.isin(self.originals, self.originals[validated]))
+
     def described(self, index: int) -> str:
         """An image's name, with why it is not on its own."""
         name, original = self.names[index], self.originals[index]
         if self.trained[index]:
-            return f"{name} (the starting model was trained on it)"
+            return f"{name} (the starting model was trained on it, a copy or its group)"
         if original != index:
-            return f"{name} (a copy of {self.names[original]})"
+            return f"{name} (a copy of {self.names[original]})" if name != self.names[original] else name
         return f"{name} (of {self.groups[index]})" if self.groups is not None and self.groups[index] else name
 
-    def part(self, name: str, data: Dataset, places: np.ndarray, seen: np.ndarray) -> Part:
+    def part(self, name: str, data: Dataset, places: np.ndarray, seen: np.ndarray, chose: np.ndarray) -> Part:
         """A set to score, whose images are at these places."""
         known = places[seen[places]].tolist()
         if name in self._sets:
@@ -207,30 +225,34 @@ class _Pool:
                 shared = f" {len(known):,} of them {how}, such as {self.described(known[0])}."
             when = "choose the best model" if name == "val" else "are scored once, at the end"
             account.note(_TITLES[name], f"the {len(data):,} images of {data.origin} {when}.{shared}")
-        return _part(data, seen[places], self.units[places], name == "val")
+        return _part(data, seen[places], self.units[places], chose[places])
 
     def lineage(self, places: Mapping[str, np.ndarray], seen: np.ndarray) -> np.ndarray:
         """The keys that a model gains by training on this split."""
         names, location = self._name_keys[places["train"]], self._train.location or ""
         roles = (lineage.UNREAD, lineage.unread_in(location)) if self.is_large else (lineage.NAMED,)
+        groups = np.zeros(0, str) if self.groups is None else self.groups[places["train"]]
         return np.concatenate(
             [
-                lineage.having(lineage.TRAINED, self.digests[seen]),
-                lineage.having(lineage.VALIDATED, self.digests[places.get("val", slice(0))]),
+                lineage.having(lineage.TRAINED, self._keys[seen]),
+                lineage.having(lineage.VALIDATED, self._keys[places.get("val", slice(0))]),
+                lineage.having(lineage.GROUPED, lineage.of_groups(groups)),
                 *(lineage.having(role, names) for role in roles),
             ]
         )
 
     def _read(self, chosen: np.ndarray | None) -> None:
         """Hashes all training images or these, and ties all images that have been read."""
-        request, count = self._request, len(self.names)
+        request = self._request
         own = request.hasher(self._train, chosen, decode=not self.is_large)
         hashes = Hashes.joined([own, *self._hashes.values()])
         self.digests, self.originals = hashes.digests, copies.find(hashes)
-        repeats = np.flatnonzero(self.originals != np.arange(count))
-        self.units = copies.firsts(count, np.stack([repeats, self.originals[repeats]]), self._same_group)
-        self.trained = lineage.has(request.lineage, lineage.TRAINED, self.digests) | np.concatenate(
-            [_trained_by_name(dataset, request.lineage, request.trained) for dataset in self._sets.values()]
+        self.units, self._keys = (
+            _units(self.originals, self._same_group),
+            lineage.of_images(hashes, self.originals),
+        )
+        self.trained = lineage.has(request.lineage, lineage.TRAINED, self._keys) | np.concatenate(
+            [_trained_unread(dataset, request) for dataset in self._sets.values()]
         )
 
     def _sample(self) -> np.ndarray:
@@ -253,13 +275,17 @@ class _Pool:
         return bool(holdout.held_out(strata, None, 0, self.units[: len(strata)]).any())
 
 
-def _trained_by_name(
-    dataset: Dataset, keys: np.ndarray | None, trained: Callable[[Dataset], np.ndarray] | None
-) -> np.ndarray:
-    """A mask of the images that a model was trained on, though it has no digests of them."""
-    if keys is None or (location := dataset.location) is None:
-        return trained(dataset) if trained else np.zeros(len(dataset), bool)
-    return lineage.has(keys, lineage.unread_in(location), lineage.of_names(dataset.names))
+def _trained_unread(dataset: Dataset, request: Request) -> np.ndarray:
+    """A mask of the images that a model has met in training, as far as their names and groups tell."""
+    keys = request.lineage
+    if keys is None:
+        return request.trained(dataset) if request.trained else np.zeros(len(dataset), bool)
+    found = np.zeros(len(dataset), bool)
+    if location := dataset.location:
+        found |= lineage.has(keys, lineage.unread_in(location), lineage.of_names(dataset.names))
+    if dataset.groups is not None:
+        found |= lineage.has(keys, lineage.GROUPED, lineage.of_groups(dataset.groups))
+    return found
 
 
 def _changed_since(train: Dataset, read: np.ndarray, time: float) -> bool:

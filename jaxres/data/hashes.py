@@ -19,6 +19,7 @@ _SIDE, _FREQUENCIES, _THUMBNAIL = 32, 16, 8
 _DECODED_SIDE = 48
 _COSINES = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) / _SIDE)
 _FILES_A_TASK = 16
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 LOOKS = np.dtype([("bits", np.uint8, _FREQUENCIES**2 // 8), ("thumbnail", np.uint8, 3 * _THUMBNAIL**2)])
 """The signs of an image's lowest DCT coefficients, and its colours at 8x8."""
 
@@ -29,21 +30,10 @@ def digest(image: images.Stored) -> int:
     return int.from_bytes(hashlib.sha1(contents, usedforsecurity=False).digest()[:8], "little") or 1
 
 
-def recording(dataset: Dataset, digests: dict[str, int]) -> Dataset:
-    """The same set, which puts the digest of each image that is read into a dict."""
-
-    def fetch(name: str) -> images.Stored:
-        image = dataset.fetch(name)
-        digests[name] = digest(image)
-        return image
-
-    return dataclasses.replace(dataset, fetch=fetch)
-
-
 def looks(pixels: np.ndarray) -> bytes:
     """One record of `LOOKS`. Resizing and recompressing change little of it."""
     small = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-    spectrum = _COSINES @ np.asarray(small).mean(2) @ _COSINES.T
+    spectrum = _COSINES @ (np.asarray(small) @ LUMA) @ _COSINES.T
     return np.packbits(spectrum > 0).tobytes() + small.reduce(_SIDE // _THUMBNAIL).tobytes()
 
 

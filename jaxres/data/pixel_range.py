@@ -113,10 +113,10 @@ def _refuse_doubtful(within: Range, sets: Mapping[str, list[Extent]]) -> None:
                 f"The colours of {origin} go from {ranges.text(within)}, so they seem to be normalised already. Give "
                 f"the images without that step, as jaxres makes it. Otherwise: {_ASK[0].lower()}{_ASK[1:]}."
             )
-        bright = float(np.quantile([own.bright for own in extents], 0.9, method="higher"))
+        bright = float(np.quantile([own.bright for own in extents], 0.5, method="higher"))
         is_set = len(extents) >= ranges.ENOUGH_IMAGES or ranges.of_images(extents) == (0, 1) != within
         if is_set and bright - within[0] < _DARK * (within[1] - within[0]):
             raise JaxresError(
-                f"The pixels need the range {ranges.text(within)}, but nearly all of the {dtype} ones in {origin} "
+                f"The pixels need the range {ranges.text(within)}, but most of the {dtype} ones in {origin} "
                 f"are at most {bright:.8g}, and would be black. {_ASK}, or save all images on one scale."
             )

@@ -69,7 +69,7 @@ def test_the_users_split_is_scored_whole_and_without_its_copies_and_the_test_par
     photos.write(data / "val", photos.classes(range(14, 24)), 1)
     photos.write(data / "test", photos.classes([0, 1, 2, *range(30, 42)]), 2)
     found, said = command(capsys, "finetune", data, "--from", base, "--out", run, *FLAGS[:-1])
-    assert "2 of them are training images, or copies of one, such as a/14.png (a copy of a/14.png)" in said
+    assert "2 of them are training images, or copies of one, such as a/14.png." in said
     assert {part: len(names) for part, names in photos.split_of(run).items()} == {
         "train": 16,
         "val": 10,
@@ -112,6 +112,7 @@ def test_a_score_on_training_images_is_called_that(first, tiny, capsys):
     assert own.metrics["seen_in_training"] == own.metrics["count"] == 40
     assert ": training top1" in repr(own)
     scores = jaxres.evaluate(run.model, data, quiet=True)
+    assert scores["chose_model"]
     assert (scores["seen_in_training"], scores["without_copies"]["top1"]) == (32, run.metrics["top1"])
     with pytest.raises(jaxres.JaxresError, match=r"was trained on the images of .* --val"):
         jaxres.prune(own.model, data, keep=0.5, **QUICK)
@@ -121,7 +122,9 @@ def test_a_score_on_training_images_is_called_that(first, tiny, capsys):
 def test_a_later_stage_validates_on_nothing_that_was_trained_on(first, tmp_path, source):
     run, grown = first[1], tmp_path / "grown"
     if source == "converted data":
-        photos.write(grown, {name[:-3] + "jpg": n for name, n in photos.classes(range(44)).items()}, 3)
+        photos.write(
+            grown, {name.replace(".png", " new.jpg"): n for name, n in photos.classes(range(44)).items()}, 3
+        )
     else:
         photos.write(
             grown, {name.replace(".", " moved."): n for name, n in photos.classes(range(44)).items()}
@@ -141,6 +144,26 @@ def test_a_later_stage_validates_on_nothing_that_was_trained_on(first, tmp_path,
     validated = numbers(photos.split_of(tmp_path / "later")["val"])
     assert len(validated) >= 6
     assert not validated & numbers(photos.split_of(run.out)["train"])
+
+
+def test_a_later_stage_validates_on_no_new_photo_of_a_patient_that_was_trained_on(tmp_path, tiny):
+    def table(name, photos_of_patients):
+        photos.write(tmp_path, {f"{n}.png": n for n in photos_of_patients})
+        lines = [f"{n}.png,{'ab'[patient % 2]},P{patient}" for n, patient in photos_of_patients.items()]
+        (tmp_path / name).write_text("\n".join(["path,label,patient_nbr", *lines]))
+        return tmp_path / name
+
+    run = jaxres.finetune(tiny, table("one.csv", {n: n % 10 for n in range(20)}), **QUICK)
+    later = jaxres.finetune(run.out, table("two.csv", {n: n % 10 for n in range(20, 40)}), seed=1, **QUICK)
+    patients = [{n % 10 for n in numbers(photos.split_of(own.out)["val"])} for own in (run, later)]
+    assert patients[0] == patients[1]
+    assert jaxres.evaluate(run.out, tmp_path / "two.csv", quiet=True)["seen_in_training"] == 16
+
+
+def test_a_test_part_that_repeats_the_validation_images_says_that_they_chose_the_model(tmp_path, tiny):
+    for part, chosen in (("train", range(10)), ("val", range(10, 16)), ("test", range(10, 16))):
+        photos.write(tmp_path / part, photos.classes(chosen))
+    assert jaxres.finetune(tiny, tmp_path, **QUICK).metrics["test"]["chose_model"]
 
 
 def test_copies_among_a_list_of_batches_are_counted(tiny):

@@ -19,6 +19,13 @@ def test_resized_and_recompressed_copies_are_found_and_other_photos_are_not():
     assert originals(files).tolist() == [index // 5 * 5 for index in range(len(files))]
 
 
+def test_grey_copies_and_very_many_versions_are_found():
+    files = [encoded(image) for n in range(30) for image in (photo(n), photo(n).convert("L"))]
+    assert originals(files).tolist() == [index // 2 * 2 for index in range(60)]
+    sizes = [encoded(photo(n, 160).resize((side, side))) for n in range(5) for side in range(130, 155)]
+    assert originals(sizes).tolist() == [index // 25 * 25 for index in range(125)]
+
+
 def test_files_that_are_no_images_and_flat_colours_are_only_copies_of_the_same_bytes():
     flat = [encoded(Image.new("RGB", (20, 20), colour)) for colour in ("red", "blue", "black", "gray", "red")]
     assert originals([b"a", b"b", b"a", *flat]).tolist() == [0, 1, 0, 3, 4, 5, 6, 3]

@@ -4,9 +4,12 @@ import functools
 
 import numpy as np
 import pytest
+from helpers import photos
 from helpers.photos import VERSIONS, photo
+from helpers.support import splits
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from PIL import Image
 
 from jaxres.data import dividing, holdout
 from jaxres.data.images import BadImageError
@@ -88,12 +91,12 @@ def readable(train):
             assert error.reason == dividing.WITHHELD
 
 
-@pytest.mark.parametrize("photos", [12, 100])
-def test_a_set_too_large_to_read_trains_on_no_exact_copy_and_no_group_of_its_hold_out(monkeypatch, photos):
+@pytest.mark.parametrize("count", [12, 100])
+def test_a_set_too_large_to_read_trains_on_no_exact_copy_and_no_group_of_its_hold_out(monkeypatch, count):
     monkeypatch.setattr(dividing, "MOST_READ", 50)
     monkeypatch.setattr(dividing, "_SAMPLED", 60)
     files = [
-        (n, 0, f"g{n // 2}" * (n < 6)) for n in np.random.default_rng(0).integers(0, photos, 240).tolist()
+        (n, 0, f"g{n // 2}" * (n < 6)) for n in np.random.default_rng(0).integers(0, count, 240).tolist()
     ]
     train, val, split = divided(files)
     assert val
@@ -101,4 +104,28 @@ def test_a_set_too_large_to_read_trains_on_no_exact_copy_and_no_group_of_its_hol
     assert not {file[2] for file in train} & {file[2] for file in val} - {""}
     met = set(readable(split.train))
     assert met == {stored(*file[:2]) for file in train} - {stored(*file[:2]) for file in val}
-    assert len(met) > photos / 2
+    assert len(met) > count / 2
+
+
+def test_a_rare_class_of_masks_is_on_both_sides(tmp_path):
+    photos.write(tmp_path / "images", {f"{n}.png": n for n in range(30)})
+    (tmp_path / "masks").mkdir()
+    for n in range(30):
+        mask = np.zeros((48, 48), "u1")
+        mask[:20], mask[40:] = 1, 2 * (n < 3)
+        Image.fromarray(mask).save(tmp_path / f"masks/{n}.png")
+    for seed in range(6):
+        split = dividing.divide({"train": splits(tmp_path)[""]}, dividing.Request(seed=seed), hold_out=True)
+        assert sum(2 in split.val.data.mask(name) for name in split.val.data.names) == 1
+
+
+def test_distinct_photos_are_not_taken_for_those_that_a_model_has_met():
+    *_, split = divided([(number, 0, "") for number in range(200)])
+    data, _ = dataset([(number, 1, "") for number in range(100, 400)])
+    seen = {
+        int(name) + 100
+        for name in dividing.for_scoring(data, dividing.Request(lineage=np.sort(split.lineage))).seen
+    }
+    trained = {int(name) for name in split.train.names if int(name) >= 100}
+    assert seen <= trained
+    assert len(seen) >= 0.95 * len(trained)

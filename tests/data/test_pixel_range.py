@@ -133,6 +133,7 @@ def test_a_dead_pixel_does_not_set_the_range(tiny, dtype, marker, read):
     ("pictures", "message"),
     [
         ([*TWELVE[:-1], FORMS["16 bits"](GREY[-1])], "would be black"),
+        ([*TWELVE[:-4], *map(FORMS["16 bits"], GREY[-4:])], "would be black"),
         ([*TWELVE[:-1], GREY[-1] / 255], "float64 ones .* would be black"),
         ((COLOUR - 120.0) / 58, "normalised already"),
     ],

@@ -185,8 +185,8 @@ def _refuse_splits_as_classes(folder: files.Path, names: list[str]) -> None:
     nested = sorted({own[0] for own in levels if len(own) > 1})
     inner = [own[1] for own in levels if len(own) == 2]
     # In `mytrain` the word does not stand alone, but the same classes are in the folder beside it.
-    hinted = len(set(inner)) < len(inner) and any(
-        re.search("train|test|valid", name.casefold()) for name in nested
+    hinted = len(set(inner)) < len(inner) and all(
+        any(re.search(word, name.casefold()) for name in nested) for word in ("train", "test|val")
     )
     if (
         are_splits(nested)

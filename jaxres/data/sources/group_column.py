@@ -12,7 +12,7 @@ from jaxres.data.sources.columns import Column
 from jaxres.data.sources.table import Table, plain
 from jaxres.errors import JaxresError
 
-_PEOPLE = ("patient", "participant", "donor")
+_PEOPLE = ("patient", "mrn", "participant", "donor")
 _KINDS = (
     *_PEOPLE,
     *("subject", "person", "individual", "animal", "case", "lesion", "specimen", "slide", "study", "exam"),
@@ -20,6 +20,8 @@ _KINDS = (
 )
 """The wider groups come first."""
 _ONLY_WITH_ID = (
+    "pat",
+    "subj",
     "mouse",
     "user",
     "writer",
@@ -31,7 +33,7 @@ _ONLY_WITH_ID = (
     "wsi",
     "clip",
 )
-_ID = "(?:instance ?)?(?:id|uid|uuid|identifier|no|nr|num|number|code|name)"
+_ID = "(?:instance ?)?(?:id|uid|uuid|identifier|no|nr|nbr|num|number|idx|index|key|ref|code|name)"
 _ANY_KIND = "|".join(_KINDS + _ONLY_WITH_ID)
 # An `age group id` is no group, but an `anon patient id` is.
 _NAME = re.compile(

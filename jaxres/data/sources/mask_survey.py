@@ -71,6 +71,7 @@ class Survey:
         palette: the colour of each number, if all have one palette.
         sizes: each mask's (height, width), by its file's name.
         jpeg: the name of a JPEG among them.
+        distinct: each mask with only its distinct values, by its file's name.
     """
 
     values: Values
@@ -78,6 +79,7 @@ class Survey:
     palette: dict[int, int]
     sizes: dict[str, tuple[int, ...]]
     jpeg: str | None
+    distinct: dict[str, MaskFile]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,11 +103,13 @@ def of(names: Sequence[str], read: Callable[[str], bytes]) -> Survey:
 
     numbers, greys, colours = Values("numbers"), Values("greys"), Values("colours")
     entries, sizes, jpeg, kinds = set[tuple[int, int]](), {}, None, set[str]()
+    distinct = {}
     with console.progress("Reading the masks", len(names)) as show:
         for name, one in zip(names, loader.parallel(counted, range(len(names))), strict=True):
             if one is None:
                 continue
-            file, sizes[name] = one.file, one.size
+            file = distinct[name] = one.file
+            sizes[name] = one.size
             jpeg = jpeg or (name if file.is_jpeg else None)
             kinds.add("palette" if file.palette is not None else "rgb" if file.is_coloured else "grey")
             for values in (numbers, greys, colours):
@@ -121,11 +125,11 @@ def of(names: Sequence[str], read: Callable[[str], bytes]) -> Survey:
     palette = dict(entries)
     is_one_palette, are_grey = len(palette) == len(entries), all(own % GREY == 0 for own in colours.pixels)
     if "rgb" in kinds or not (is_one_palette or are_grey):
-        return Survey(colours, colours, {}, sizes, jpeg)
+        return Survey(colours, colours, {}, sizes, jpeg, distinct)
     are_levels = not is_one_palette or "grey" in kinds or max(greys.pixels) < _DARK or greys.are_soft(False)
     if "palette" not in kinds or (are_grey and are_levels and max(greys.pixels) > 0):
-        return Survey(greys, None, {}, sizes, jpeg)
-    return Survey(numbers, colours if kinds == {"palette"} else None, palette, sizes, jpeg)
+        return Survey(greys, None, {}, sizes, jpeg, distinct)
+    return Survey(numbers, colours if kinds == {"palette"} else None, palette, sizes, jpeg, distinct)
 
 
 def _counted(file: MaskFile, name: str) -> _Counted:

@@ -13,7 +13,7 @@ from jaxres.data.dataset import Dataset
 from jaxres.data.mask_reader import IGNORE, MaskReader
 from jaxres.data.reader import Budget, Reader
 from jaxres.data.sources import mask_files, mask_legend
-from jaxres.data.sources.classified import Classified
+from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.mask_legend import UNKNOWN, Legend
 from jaxres.data.sources.mask_survey import Survey
 from jaxres.errors import JaxresError
@@ -72,6 +72,20 @@ class Masked(Classified):
     def sample_targets(self) -> Any:
         """Every class, in stripes."""
         return np.resize(np.arange(len(self.classes), dtype=np.uint8), (2, 33, 33))
+
+    def strata(self) -> np.ndarray:
+        """Each mask's rarest class, from 1."""
+        if not self.survey:
+            return super().strata()
+        paths, distinct = [self.masks[name] for name in self.names], self.survey.distinct
+        found = (
+            self.legend.applied(distinct[path], path).tolist() if path in distinct else [] for path in paths
+        )
+        labels = label_rows([set(own) - {IGNORE} for own in found])
+        return Classified(self.origin, self.names, self.fetch, labels, self.classes).strata()
+
+    def balancing_weights(self) -> np.ndarray:
+        return np.ones(len(self))
 
     def for_training(self) -> Dataset:
         seen = self.survey and (

@@ -11,7 +11,7 @@ from jaxres.data.sources.table import Table
 from jaxres.errors import JaxresError, some
 
 _ALWAYS = {"split", "splits", "partition"}
-_OFTEN = {"set", "subset", "dataset", "part", "phase", "stage", "usage", "fold", "mode"}
+_OFTEN = {"set", "subset", "dataset", "part", "phase", "usage", "fold"}
 _MOST_VALUES = 100
 
 

@@ -74,7 +74,8 @@ def test_images_that_share_any_group_column_are_together(read):
 
 
 @pytest.mark.parametrize(
-    "name", ["Patient ID", "anon_subject_no", "StudyInstanceUID", "SUBJECTID", "study", "mouse_id"]
+    "name",
+    ["Patient ID", "anon_subject_no", "StudyInstanceUID", "SUBJECTID", "study", "mouse_id", "pat_idx", "MRN"],
 )
 def test_the_usual_names_of_groups(read, name):
     found = read(f"path,label,{name}", [f"{{file}},{i % 2},{i // 2}" for i in range(6)])
@@ -180,6 +181,7 @@ def test_every_row_counts_in_finding_the_splits(read):
 
 def test_a_class_called_train_is_no_split(read):
     assert read("path,vehicle", ["{file},train", "{file},bus"]).classes == ["bus", "train"]
+    assert len(read("path,label,mode", ["{file},a,train", "{file},b,bus", "{file},a,car"])) == 3
     assert read("path,bus,train", ["{file},1,0", "{file},0,1"]).classes == ["bus", "train"]
 
 

@@ -143,6 +143,11 @@ def test_classes_may_have_the_words_of_splits(tmp_path):
     assert sets(write_classes(tmp_path, dict.fromkeys(names, 2)))[0].classes == names
 
 
+def test_a_class_may_have_such_a_word_inside_it(tmp_path):
+    layout = ["intestine/p1", "intestine/p2", "stomach/p1", "stomach/p2"]
+    assert sets(write_classes(tmp_path, dict.fromkeys(layout, 2)))[0].classes == ["intestine", "stomach"]
+
+
 def test_a_folder_beside_the_splits_is_named(tmp_path, capsys):
     sets(write_classes(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 1, "extra/a": 1}))
     assert "train: extra" in capsys.readouterr().err
