@@ -17,7 +17,8 @@ def test_the_cache_keeps_what_is_whole_and_never_fails(tmp_path, monkeypatch):
 
 def test_a_second_process_compiles_nothing_and_mends_a_torn_entry(base, photos, tmp_path):
     script = (
-        "import sys, jax, jaxres.cache; jaxres.cache._LEAST_SECONDS = 0; jaxres.evaluate(*sys.argv[1:]); "
+        "import sys, jax, jaxres.cache; jaxres.cache._LEAST_SECONDS = 0; "
+        "jaxres.evaluate(*sys.argv[1:], classes=['blue', 'green', 'red', 'other']); "
         "assert jax.config.jax_compilation_cache_dir is None"
     )
     environment = {k: v for k, v in os.environ.items() if k not in ("JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS")}

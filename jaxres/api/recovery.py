@@ -71,7 +71,7 @@ def _refuse_few_classes(model: Model, task: Task, train: Data) -> None:
 
     A set that states all the classes may lack images of a few, as the model's own training set then did.
     """
-    if task.kind in ("classification", "multi_label") and isinstance(train, Classified):
+    if task.kind in ("classification", "multi_label") and not model.heads and isinstance(train, Classified):
         count, present = model.num_classes, train.present()
         spared = max(count // _CLASSES_TO_ONE_ABSENT, 1) if len(train.classes) >= count else 0
         if len(present) < count - spared:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class Masked(Classified):
         if not self.survey:
             return super().strata()
         paths, distinct = [self.masks[name] for name in self.names], self.survey.distinct
-        found = (
+        found: Iterable[list[int]] = (
             self.legend.applied(distinct[path], path).tolist() if path in distinct else [] for path in paths
         )
         labels = label_rows([set(own) - {IGNORE} for own in found])
