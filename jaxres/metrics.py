@@ -143,9 +143,7 @@ def caveats(scores: Mapping[str, Any]) -> list[str]:
     found = ["These images chose the model, so new ones may score a little lower."] * scores.get(
         "chose_model", False
     )
-    return found + [f"{seen:,} of them are training images, or share a photo or a group with one."] * bool(
-        seen
-    )
+    return found + [f"Training had {seen:,} of them, or a copy or their group."] * bool(seen)
 
 
 def listed(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> str:

@@ -217,12 +217,10 @@ class _Pool:
         if name in self._sets:
             shared = ""
             if known:
-                how = (
-                    "are training images, or copies of one"
-                    if self.groups is None
-                    else "share a photo or a group with training"
+                how = "a copy" if self.groups is None else "a copy or its group"
+                shared = (
+                    f" Training has {len(known):,} of them, or {how}, such as {self.described(known[0])}."
                 )
-                shared = f" {len(known):,} of them {how}, such as {self.described(known[0])}."
             when = "choose the best model" if name == "val" else "are scored once, at the end"
             account.note(_TITLES[name], f"the {len(data):,} images of {data.origin} {when}.{shared}")
         return _part(data, seen[places], self.units[places], chose[places])

@@ -69,7 +69,7 @@ def test_the_users_split_is_scored_whole_and_without_its_copies_and_the_test_par
     photos.write(data / "val", photos.classes(range(14, 24)), 1)
     photos.write(data / "test", photos.classes([0, 1, 2, *range(30, 42)]), 2)
     found, said = command(capsys, "finetune", data, "--from", base, "--out", run, *FLAGS[:-1])
-    assert "2 of them are training images, or copies of one, such as a/14.png." in said
+    assert "Training has 2 of them, or a copy, such as a/14.png." in said
     assert {part: len(names) for part, names in photos.split_of(run).items()} == {
         "train": 16,
         "val": 10,
