@@ -58,9 +58,10 @@ def test_there_is_no_auc_of_one_class_or_of_more_logits_than_fit(tiny, monkeypat
 
 def test_the_metric_chooses_the_best_model(tiny):
     options, bests = QUICK | {"max_steps": 16, "validate_every": 1, "lr": 0.05}, set()
+    train, val = ((PIXELS[half], np.arange(30) % 3) for half in (slice(30), slice(30, None)))
     for metric, sign in (("AUC", 1), ("balanced-accuracy", 1), ("loss", -1)):
         run, name = (
-            jaxres.finetune(tiny, (PIXELS, np.arange(60) % 3), metric=metric, **options),
+            jaxres.finetune(tiny, train, val=val, metric=metric, **options),
             metric.lower().replace("-", "_"),
         )
         assert sign * run.metrics[name] == max(sign * record["val"][name] for record in run.history)
