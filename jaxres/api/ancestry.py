@@ -50,13 +50,18 @@ def trained_by_version_1(source: Any) -> Callable[[Dataset], np.ndarray] | None:
     return None
 
 
-def began_in_version_1(out: files.Path, overwrite: bool) -> bool:
-    """Whether the folder holds a run, or a phase of one, that can go on only with the hold-out of that version."""
+def begun(out: files.Path) -> list[dict[str, Any]]:
+    """The `run.json` of the run in a folder and of its phases, as far as they hold work."""
     with _quietly():
         phases = out / destination.PHASES
         runs = map(RunFolder, [out, *(files.children(phases) if phases.is_dir() else ())])
-        return not overwrite and any(run.holds_work() and run.about()["version"] == 1 for run in runs)
-    return False
+        return [run.about() for run in runs if run.holds_work()]
+    return []
+
+
+def began_in_version_1(out: files.Path, overwrite: bool) -> bool:
+    """Whether the folder holds a run, or a phase of one, that can go on only with the hold-out of that version."""
+    return not overwrite and any(about["version"] == 1 for about in begun(out))
 
 
 @contextlib.contextmanager

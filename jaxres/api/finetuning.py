@@ -30,7 +30,7 @@ def finetune(
     """Gives a model a head for the data's classes and trains it. The same call again resumes the run.
 
     Args:
-        source: a model or any SOURCE; by default timm/resnet50.a1_in1k. Only its weights are taken.
+        source: a model or any SOURCE; by default timm/resnet50.a1_in1k. Its recipe is not taken.
         data: a folder of classes or of `images` and `masks`, a list file, a CSV, `tfds:NAME`,
             `(images, labels)`, an indexable set of `(image, label)`, or an iterable of such batches.
         out: the run's folder; by default a temporary one.

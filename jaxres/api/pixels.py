@@ -9,8 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxres import files, ranges
-from jaxres.checkpoint import destination
-from jaxres.checkpoint.run_folder import RunFolder
+from jaxres.api import ancestry
 from jaxres.data import account, images, pixel_range
 from jaxres.data.sources import batch_pixels, folders
 from jaxres.data.sources.streams import Stream
@@ -34,7 +33,7 @@ def for_data(model: Model, *sets: Data, adapts: bool = False, resumes: files.Pat
         resumes: the folder of a run that this command would resume.
     """
     preprocessing, extents = model.preprocessing, dict[str, list[Extent]]()
-    unranged = resumes is not None and _began_without_range(resumes)
+    unranged = resumes is not None and any(map(_has_no_range, ancestry.begun(resumes)))
     for data in sets:
         if isinstance(data, Stream):
             own = [] if unranged else _of_stream(data, preprocessing)
@@ -104,14 +103,7 @@ def _beside(paths: list[str]) -> list[str]:
     return list(pixel_range.spaced([name for name in found if name not in named], _ENOUGH_FILES))
 
 
-def _began_without_range(out: files.Path) -> bool:
-    """Whether the folder has a run from before ranges were found, which goes on with that of the type of number."""
-    phases = out / destination.PHASES
-    for run in map(RunFolder, [out, *(files.children(phases) if phases.is_dir() else ())]):
-        with contextlib.suppress(JaxresError, KeyError):
-            if run.holds_work():
-                about = run.about()
-                return (
-                    about["version"] == 1 or "pixel_range" not in about["identity"]["inputs"]["preprocessing"]
-                )
-    return False
+def _has_no_range(about: dict[str, Any]) -> bool:
+    """Whether a run is from before ranges were found, so that it goes on with that of the type of number."""
+    inputs = about.get("identity", {}).get("inputs", {})
+    return "pixel_range" not in inputs.get("preprocessing", {})
