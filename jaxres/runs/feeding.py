@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Generator
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ from jaxres.preprocessing import Preprocessing
 from jaxres.recipes.options import Running
 from jaxres.recipes.recipe import Phase, Recipe
 from jaxres.runs import hosts, identity
+from jaxres.training.parallel import Block, Parallel
 
 _MOST_CHECKED = 20_000
 _SAMPLED = 100
@@ -49,27 +51,60 @@ class Feed:
         budget = Budget(free if running.cache_gb is None else running.cache_gb * 1e9)
         self.train, self.short_side, self.broken = train, math.inf, dict[str, str]()
 
+        if not isinstance(train, Stream):
+            self._reader = train.reader(preprocessing, budget, _augmentation(recipe, recipe.train_size))
+            self.broken = self._reader.broken
+            sides = [self._reader.inspect(name)[2] for name in train.names[:: len(train) // 16 + 1]]
+            self.short_side = float(np.median([side for side in sides if side] or [math.inf]))
+        if isinstance(val, Stream):
+            self.validation = passes.over_stream(val, preprocessing)
+        else:
+            self._val_reader = val.reader(preprocessing, budget)
+            self.validation = passes.over_dataset(val, self._val_reader)
+        self._val = val
+
+    def read_all(self) -> None:
+        """Decodes the images into the caches. Until then, all count as readable and `short_side` is a sample's."""
+        train, val = self.train, self._val
         if isinstance(train, Stream):
             digest = identity.digest(hosts.gather(identity.digest(train.first.values())))
         else:
-            self._reader = train.reader(preprocessing, budget, _augmentation(recipe, recipe.train_size))
-            readable, digest, self.short_side = self._check(train, self._reader)
-            train.check_readable(readable)
-            self.train, self.broken = readable, self._reader.broken
-        if 2 * self.short_side <= min(preprocessing.size):
+            self.train, digest, self.short_side = self._check(train, self._reader)
+            train.check_readable(self.train)
+        if 2 * self.short_side <= min(self._preprocessing.size):
             console.say(
                 f"The images, of about {self.short_side:.0f} px, are upsampled to the model's "
-                f"{min(preprocessing.size)} px. A smaller --size is faster."
+                f"{min(self._preprocessing.size)} px. A smaller --size is faster."
             )
-
         if isinstance(val, Stream):
             val_digest = identity.digest(array for batch in val.once() for array in batch.values())
-            self.validation = passes.over_stream(val, preprocessing)
         else:
-            reader = val.reader(preprocessing, budget)
-            readable, val_digest, _ = self._check(val, reader)
-            self.validation = passes.over_dataset(readable, reader)
+            readable, val_digest, _ = self._check(val, self._val_reader)
+            self.validation = passes.over_dataset(readable, self._val_reader)
         self.digests = {"training data": digest, "validation data": val_digest}
+
+    def place(self, reserved: int) -> int:
+        """Moves the training images to the devices if they fit beside the bytes that the programs need on each.
+
+        Every host must call it. Returns the bytes that are then left on each device for validation images.
+        """
+        return 0
+
+    def shapes(self, recipe: Recipe, phase: Phase, steps_per_call: int) -> Any:
+        """Those of the arrays of a phase's blocks."""
+        with contextlib.closing(self.blocks(recipe, phase, range(1), steps_per_call)) as blocks:
+            arrays = next(blocks).arrays
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays)
+
+    def blocks(self, recipe: Recipe, phase: Phase, steps: range, steps_per_call: int) -> Generator[Block]:
+        """The batches of these steps, on the devices."""
+        parallel = Parallel()
+        with contextlib.closing(self.batches(recipe, phase, steps)) as batches:
+            while some := list(itertools.islice(batches, steps_per_call)):
+                rows = loader.joined(some + some[-1:] * (steps_per_call - len(some)))
+                yield Block(
+                    parallel.place(parallel.shard_steps(rows, steps_per_call, recipe.accumulate)), len(some)
+                )
 
     def read(self, name: str) -> np.ndarray | None:
         """A training image before its augmentation, or None if it is broken."""

@@ -105,6 +105,7 @@ class Plan:
         draft = stored or self._resolve(_facts(job, job.train, 1))
         self._rules(draft)
         self.feed = Feed(job.split, job.model.preprocessing, draft, job.options)
+        self.feed.read_all()
         self.facts = _facts(job, self.feed.train, self.feed.validation.count or 1, self.feed.short_side)
         self.recipe = recipe = stored or self._resolve(self.facts)
         refusals.unworkable(recipe, (), job.model, self.facts.devices, self.facts.hosts)

@@ -13,6 +13,19 @@ from jaxres.surgery import trees
 
 
 @dataclasses.dataclass(frozen=True)
+class Block:
+    """The batches of consecutive steps, on this host's devices.
+
+    Attributes:
+        arrays: a batch whose every leaf is devices x steps x passes x images x its own shape.
+        steps: how many of those steps are meant. The rest are padding, so that all blocks have one shape.
+    """
+
+    arrays: Any
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Parallel:
     """Data parallelism. All that enters or leaves a mapped function has a leading axis over this host's devices."""
 
@@ -24,8 +37,7 @@ class Parallel:
 
     def replicate(self, tree: Any) -> Any:
         """A copy of the tree on each local device. It shares no memory with the tree, so it can be donated."""
-        devices = jax.local_devices()
-        sharding = NamedSharding(Mesh(np.array(devices), (self.axis,)), PartitionSpec(self.axis))
+        devices, sharding = jax.local_devices(), self.sharding()
 
         def copies(leaf: Any) -> jax.Array:
             values = trees.to_numpy(leaf)[None]
@@ -54,6 +66,21 @@ class Parallel:
         """Cuts this host's arrays of `passes` consecutive batches into devices x passes x images."""
         count = jax.local_device_count()
         return jax.tree.map(lambda x: x.reshape(passes, count, -1, *x.shape[1:]).swapaxes(0, 1), batch)
+
+    def shard_steps(self, rows: Any, steps: int, passes: int = 1) -> Any:
+        """Cuts this host's rows of consecutive steps into devices x steps x passes x images."""
+        count = jax.local_device_count()
+        return jax.tree.map(
+            lambda x: np.moveaxis(x.reshape(steps, passes, count, -1, *x.shape[1:]), 2, 0), rows
+        )
+
+    def place(self, tree: Any) -> Any:
+        """Sends host arrays with a device axis to the devices. It does not wait for the copies."""
+        return jax.device_put(tree, self.sharding())
+
+    def sharding(self) -> NamedSharding:
+        """That of an array with a device axis."""
+        return NamedSharding(Mesh(np.array(jax.local_devices()), (self.axis,)), PartitionSpec(self.axis))
 
     def each(self, value: Any) -> np.ndarray:
         """One scalar for every local device."""
