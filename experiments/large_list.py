@@ -20,7 +20,7 @@ CHILD = """
 import os, sys
 from jaxres.cli.main import main
 from jaxres.training.parallel import Parallel
-Parallel.shard = lambda *_: os._exit(0)
+Parallel.place = lambda *_: os._exit(0)
 main(sys.argv[1:])
 sys.exit(1)
 """

@@ -33,7 +33,7 @@ MEMBERS = {
     jaxres.Task: "kind metrics head loss gather score predict defaults",
     jaxres.Metric: "name title higher_is_better format",
     loop.Phase: "end size frozen",
-    loop.Hook: "start before_step after_step on_metrics wants_to_stop end close",
+    loop.Hook: "start next_stop before_step after_step on_metrics wants_to_stop end close",
     loop.Loop: "read_metrics end_early",
     RestoreReport: "__getitem__ counts rows notes",
 }

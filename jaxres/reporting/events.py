@@ -1,13 +1,16 @@
 """TensorBoard's logs.
 
-The files are written whole and never appended to, which object stores cannot do, and on the loop's own thread.
+The files are written whole and never appended to, which object stores cannot do. A thread draws and writes, so
+that the devices need not wait.
 """
 
 import base64
+import collections
+import concurrent.futures
 import io
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,6 @@ from PIL import Image
 from tensorboardX.proto import event_pb2, summary_pb2
 
 from jaxres import files
-from jaxres.data.loader import Batch
 from jaxres.formats.tensorflow.table import checksum
 from jaxres.pictures import visible
 from jaxres.surgery import trees
@@ -24,6 +26,7 @@ from jaxres.training.loop import Hook, Loop, Record
 
 _SECONDS_BETWEEN_WRITES = 10
 _LARGEST_FILE = 1 << 20
+_MOST_JOBS = 256
 _COLUMNS = 4
 _TILE = 128
 
@@ -37,6 +40,8 @@ class EventLog(Hook):
     def __init__(self, folder: files.Path, pictures: Callable[[Any], dict[str, str]] | None = None) -> None:
         self._pictures = pictures
         self._folder, self._wants_images, self._written = folder, True, time.monotonic()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxres-events")
+        self._jobs: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._begin_file()
 
     def start(self, loop: Loop) -> None:
@@ -45,16 +50,38 @@ class EventLog(Hook):
             step=loop.steps_done + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         )
 
-    def before_step(self, loop: Loop, batch: Batch) -> None:
+    def next_stop(self, loop: Loop) -> int:
+        return loop.last_step
+
+    def before_step(self, loop: Loop, batch: Mapping[str, Any]) -> None:
         if self._wants_images:
             self._wants_images = False
-            self._add_pictures(loop.steps_done + 1, loop, {"inputs": _sheet(batch["image"])})
+            self._later(self._add_pictures, loop.steps_done + 1, self._variables(loop), batch)
 
     def end(self, loop: Loop) -> None:
         if self._pictures:
-            self._add_pictures(loop.steps_done, loop, {})
+            self._later(self._add_pictures, loop.steps_done, self._variables(loop), None)
 
     def on_record(self, record: Record) -> None:
+        self._wants_images |= "val" in record
+        self._later(self._add_record, record)
+
+    def close(self) -> None:
+        with self._thread:
+            self._later(self._write)
+            for job in self._jobs:
+                job.result()
+
+    def _later(self, job: Callable[..., None], *arguments: Any) -> None:
+        """Hands a job to the thread, and raises the error of any earlier one."""
+        while self._jobs and (self._jobs[0].done() or len(self._jobs) > _MOST_JOBS):
+            self._jobs.popleft().result()
+        self._jobs.append(self._thread.submit(job, *arguments))
+
+    def _variables(self, loop: Loop) -> concurrent.futures.Future[Any] | None:
+        return loop.parallel.snapshot(loop.state.variables) if self._pictures else None
+
+    def _add_record(self, record: Record) -> None:
         part = "val" if "val" in record else "train"
         # A score by class, such as `iou`, is a section of its own, and so is each head.
         tags = traverse_util.flatten_dict(record[part], sep="/").items()
@@ -66,11 +93,10 @@ class EventLog(Hook):
         figures |= {"train/lr": record["lr"]} if "lr" in record else {}
         values = [{"tag": tag, "simple_value": value} for tag, value in figures.items()]
         self._add(step=record["step"], summary=summary_pb2.Summary(value=values))
-        self._wants_images |= part == "val"
         if part == "val" or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
-            self.close()
+            self._write()
 
-    def close(self) -> None:
+    def _write(self) -> None:
         with files.writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._path.write_bytes(bytes(self._data))
@@ -78,11 +104,12 @@ class EventLog(Hook):
         if len(self._data) > _LARGEST_FILE:
             self._begin_file()
 
-    def _add_pictures(self, step: int, loop: Loop, more: dict[str, bytes]) -> None:
-        drawn = (
-            self._pictures(trees.flatten(loop.parallel.fetch(loop.state.variables))) if self._pictures else {}
-        )
-        shown = more | {f"groups/{name}": base64.b64decode(png) for name, png in drawn.items()}
+    def _add_pictures(
+        self, step: int, variables: concurrent.futures.Future[Any] | None, batch: Mapping[str, Any] | None
+    ) -> None:
+        drawn = self._pictures(trees.flatten(variables.result())) if self._pictures and variables else {}
+        shown = {"inputs": _sheet(batch["image"])} if batch else {}
+        shown |= {f"groups/{name}": base64.b64decode(png) for name, png in drawn.items()}
         values = [{"tag": tag, "image": _image(png)} for tag, png in shown.items()]
         self._add(step=step, summary=summary_pb2.Summary(value=values))
 

@@ -2,14 +2,13 @@
 
 import copy
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
 from jaxres import console, files
 from jaxres.checkpoint import run_folder
-from jaxres.data.loader import Batch
 from jaxres.recipes.options import RunOptions
 from jaxres.training.loop import Hook, Loop, Record
 
@@ -50,7 +49,11 @@ class _Profile(Hook):
         self._steps, self._folder, self._traced = range(first, last + 1), folder, False
         self._local: tempfile.TemporaryDirectory[str] | None = None
 
-    def before_step(self, loop: Loop, batch: Batch) -> None:
+    def next_stop(self, loop: Loop) -> int:
+        edges = (self._steps[0] - 1, self._steps[-1])
+        return next((step for step in edges if step > loop.steps_done), loop.last_step)
+
+    def before_step(self, loop: Loop, batch: Mapping[str, Any]) -> None:
         if (loop.steps_done + 1 in self._steps) != bool(self._local):
             jax.block_until_ready(loop.state)
             if self._local:

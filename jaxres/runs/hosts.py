@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from jaxres.errors import HostLostError, JaxresError, brief
 from jaxres.recipes.options import Cluster
+from jaxres.training import memory
 from jaxres.training.parallel import Parallel
 
 _HEARTBEAT_SECONDS = 30
@@ -79,13 +80,9 @@ def on_first(action: Callable[[], Any]) -> Any:
 def explaining_failures() -> Iterator[None]:
     """Turns the runtime's errors for a lost host and for a full device into ones that name the fix."""
     try:
-        yield
+        with memory.explaining_exhaustion():
+            yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise JaxresError(
-                f"The device ran out of memory ({brief(error)}). Pass --remat, or lower --batch-size "
-                "and raise --accumulate."
-            ) from error
         if jax.process_count() > 1 and any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
             raise HostLostError(
                 f"Another host stopped answering ({brief(error)}). Run the same command on all hosts to resume."

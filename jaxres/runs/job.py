@@ -22,7 +22,7 @@ from jaxres.runs.feeding import Feed
 from jaxres.surgery import unfold
 from jaxres.tasks.distillation import Distillation
 from jaxres.tasks.task import Data, Task
-from jaxres.training import freezing, optimizers
+from jaxres.training import blocks, freezing, optimizers
 from jaxres.training.step import Step
 
 
@@ -159,6 +159,13 @@ class Plan:
             console.say(
                 f"The run ends before --unfreeze reaches {some(paths.summarize(late, short.values()))}."
             )
+
+    @property
+    def steps_per_call(self) -> int:
+        """How many steps a block holds."""
+        recipe, teachers = self.recipe, [self.job.teacher] if self.job.teacher and self._is_taught else []
+        images = recipe.batch_size * recipe.accumulate
+        return min(blocks.steps_per_call([self.network, *teachers], images, recipe.train_size), recipe.steps)
 
     @property
     def _is_taught(self) -> bool:

@@ -104,6 +104,7 @@ def _train(
     state, progress, best = saver.resume(folder, step)
     if progress.step:
         console.say(f"Resuming {folder.path} from step {progress.step} of {recipe.steps}.")
+    plan.feed.place(0)
     validation = Validation(progress, recipe, evaluation, plan.metrics, job.surgery.last_is_best, best)
 
     with signals.deferred() as request, contextlib.ExitStack() as streams:
@@ -120,7 +121,8 @@ def _train(
         ]
 
         def batches(phase: Any, steps: range) -> Any:
-            return streams.enter_context(contextlib.closing(plan.feed.batches(recipe, phase, steps)))
+            blocks = plan.feed.blocks(recipe, phase, steps, plan.steps_per_call)
+            return streams.enter_context(contextlib.closing(blocks))
 
         try:
             state = train(state, step, batches, recipe.phases, hooks)
@@ -139,7 +141,7 @@ def _train(
         )
         raise request.exception()
 
-    best, last = validation.best, step.parallel.fetch(state.result())
+    best, last = validation.best(), step.parallel.fetch(state.result())
     scored = evaluation.final(best, job.split.val, validation.best_scored)
     broken = [
         set().union(*hosts.gather(list(map(ascii, data.broken)))) for data in (plan.feed, evaluation.data)

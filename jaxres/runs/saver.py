@@ -1,6 +1,8 @@
 """Checkpoints of the training state: writing them in the background, and reading them back."""
 
+import collections
 import concurrent.futures
+import copy
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -15,9 +17,18 @@ from jaxres.recipes.options import Running
 from jaxres.recipes.recipe import Recipe
 from jaxres.runs import hosts
 from jaxres.surgery import trees
-from jaxres.training.hooks import Progress
+from jaxres.training.hooks import Progress, next_of
 from jaxres.training.loop import Hook, Loop
 from jaxres.training.step import State, Step
+
+
+@dataclasses.dataclass
+class _Taken:
+    """A checkpoint that is on its way from the devices. Its progress is known once its step's metrics are."""
+
+    step: int
+    state: concurrent.futures.Future[State]
+    progress: dict[str, Any] | None = None
 
 
 class Saver(Hook):
@@ -38,49 +49,71 @@ class Saver(Hook):
         still_ours: Callable[[], None],
     ) -> None:
         self._folder, self._model, self._progress, self._still_ours = folder, model, progress, still_ours
-        self._pauses, self._every = frozenset(recipe.pauses), running.checkpoint_every
+        self._pauses, self._every = recipe.pauses, running.checkpoint_every
         self._keep, self._saved = max(running.keep_checkpoints or 0, 2), progress.step
         self._began = began - progress.seconds
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxres-saver")
-        self._taken: tuple[State, dict[str, Any]] | None = None
+        self._taken: collections.deque[_Taken] = collections.deque()
         self._writing: concurrent.futures.Future[None] | None = None
 
+    def start(self, loop: Loop) -> None:
+        progress = self._progress
+        self._loop_began, self._waited = time.monotonic() - progress.loop_seconds, progress.waited_seconds
+
+    def next_stop(self, loop: Loop) -> int:
+        return self._next_from(loop.steps_done + 1)
+
     def after_step(self, loop: Loop) -> None:
-        if loop.steps_done in self._pauses or (self._every and loop.steps_done % self._every == 0):
+        if loop.steps_done == self._next_from(loop.steps_done):
             self._take(loop)
 
     def on_metrics(self, loop: Loop, step: int, metrics: dict[str, float]) -> None:
-        self._release()
+        if self._taken and self._taken[0].step < step:
+            self._release()
+        if self._taken:
+            self._note_progress(loop)
 
     def wants_to_stop(self) -> bool:
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def end(self, loop: Loop) -> None:
         self._take(loop)
-        self._release()
+        while self._taken:
+            self._release()
         hosts.on_first(lambda: self._writing and self._writing.result())
 
     def close(self) -> None:
         self._thread.shutdown()
 
+    def _next_from(self, step: int) -> int:
+        pause = next_of(self._pauses, step)
+        return min(pause, step + -step % self._every) if self._every else pause
+
     def _take(self, loop: Loop) -> None:
-        """Copies the state to the host. Writing a step again would put its checkpoint at risk."""
+        """Starts to copy the state to the host. Writing a step again would put its checkpoint at risk."""
         if loop.steps_done > self._saved:
-            loop.read_metrics()
-            self._progress.seconds, self._saved = time.monotonic() - self._began, loop.steps_done
+            self._saved = loop.steps_done
             if hosts.is_first():
-                self._taken = (
-                    loop.parallel.fetch(loop.state._replace(constants=())),
-                    dataclasses.asdict(self._progress),
-                )
+                state = loop.parallel.snapshot(loop.state._replace(constants=()))
+                self._taken.append(_Taken(loop.steps_done, state))
+            self._note_progress(loop)
+
+    def _note_progress(self, loop: Loop) -> None:
+        progress, now = self._progress, time.monotonic()
+        progress.seconds, progress.loop_seconds = now - self._began, now - self._loop_began
+        progress.waited_seconds = self._waited + loop.waiting.seconds
+        for taken in self._taken:
+            if taken.step == progress.step:  # A record never changes, so the lists' copies can share them.
+                taken.progress = {name: copy.copy(value) for name, value in vars(progress).items()}
 
     def _release(self) -> None:
-        """Starts to write what was taken, once the write before it has ended well."""
-        taken, self._taken = self._taken, None
-        if taken and not (self._writing and self._writing.exception()):
-            self._writing = self._thread.submit(self._write, *taken)
+        """Starts to write the oldest that was taken, once the write before it has ended well."""
+        taken = self._taken.popleft()
+        if not (self._writing and self._writing.exception()):
+            self._writing = self._thread.submit(self._write, taken)
 
-    def _write(self, state: State, progress: dict[str, Any]) -> None:
+    def _write(self, taken: _Taken) -> None:
+        state = taken.state.result()
         self._still_ours()
         model = self._model.replace(variables=state.result())
         rest = {"optimizer": state.optimizer, "loss_scale": state.loss_scale}
@@ -90,7 +123,8 @@ class Saver(Hook):
             if state.folded or k in state.average
         }
         rest |= {"raw": raw, "average": state.average if state.folded else {}}
-        self._folder.save(model, trees.flatten(rest), progress, self._keep)
+        assert taken.progress
+        self._folder.save(model, trees.flatten(rest), taken.progress, self._keep)
 
 
 def resume(folder: RunFolder, step: Step) -> tuple[State, Progress, Any]:

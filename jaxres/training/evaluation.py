@@ -50,7 +50,10 @@ class Evaluation:
                     del rows[name]
             return parallel.sum(task.sums(output, batch)), parallel.gather(rows)
 
-        self._score = parallel.map(score)
+        self._program = parallel.map(score)
+
+    def _score(self, replicated: Any, batch: Any) -> Any:
+        return self._program(replicated, batch)
 
     def __call__(
         self, replicated: Any, abandon: Callable[[], bool] = lambda: False, most_batches: int | None = None

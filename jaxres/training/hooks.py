@@ -1,8 +1,11 @@
 """The hooks that keep a run's record: its logs, its validations and its best model."""
 
+import bisect
+import concurrent.futures
 import contextlib
 import dataclasses
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +21,7 @@ _DIVERGED = 1000
 """A loss this many times the first one (or times 1, if that is more) ends the run."""
 _LOGS = 100
 _LONGEST_LOG = 100
+_SECONDS_BETWEEN_SHOWS = 0.1
 
 
 class DivergedError(JaxresError):
@@ -29,6 +33,8 @@ class Progress:
     """What a checkpoint holds beside the state.
 
     Attributes:
+        loop_seconds: the part of `seconds` that was spent in the loop, on steps and validations.
+        waited_seconds: the part of that in which the devices waited for data.
         history: a record for each validation.
         logs: a record for each logged step.
         sums: of the training metrics since the last validation, with `steps` as their count.
@@ -39,6 +45,8 @@ class Progress:
     best_step: int = 0
     first_loss: float | None = None
     seconds: float = 0.0
+    loop_seconds: float = 0.0
+    waited_seconds: float = 0.0
     history: list[Record] = dataclasses.field(default_factory=list)
     logs: list[Record] = dataclasses.field(default_factory=list)
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -66,17 +74,17 @@ class Logging(Hook):
 
     def start(self, loop: Loop) -> None:
         bar = console.progress("Training", loop.last_step * self._images, loop.steps_done * self._images)
-        self._show = self._stack.enter_context(bar)
+        self._show, self._shown = self._stack.enter_context(bar), -math.inf
 
     def on_metrics(self, loop: Loop, step: int, metrics: dict[str, float]) -> None:
         progress = self._progress
         progress.check(step, metrics["loss"])
         progress.step = step
         progress.first_loss = metrics["loss"] if progress.first_loss is None else progress.first_loss
-        for sums in (progress.sums, progress.window):
-            for name, value in (metrics | {"steps": 1}).items():
-                if name not in ("lr", "grad_norm"):
-                    sums[name] = sums.get(name, 0) + value
+        sums, window = progress.sums, progress.window
+        for name, value in (*metrics.items(), ("steps", 1)):
+            if name not in ("lr", "grad_norm"):
+                sums[name], window[name] = sums.get(name, 0) + value, window.get(name, 0) + value
         if step % self._every == 0:
             record: Record = {"step": step, "epoch": round(step / self._recipe.steps_per_epoch, 4)}
             record |= {"lr": metrics["lr"]} if "lr" in metrics else {}
@@ -87,8 +95,9 @@ class Logging(Hook):
                 record["train"]["grad_norm"] = metrics["grad_norm"]
             progress.logs.append(record)
             loop.announce(record)
-        loss = progress.sums["loss"] / progress.sums["steps"]
-        self._show(step * self._images, f"step {step}/{loop.last_step}  loss {loss:.3f}")
+        if step == loop.last_step or time.monotonic() - self._shown > _SECONDS_BETWEEN_SHOWS:
+            self._shown, loss = time.monotonic(), sums["loss"] / sums["steps"]
+            self._show(step * self._images, f"step {step}/{loop.last_step}  loss {loss:.3f}")
 
     def close(self) -> None:
         self._stack.close()
@@ -101,8 +110,8 @@ class Validation(Hook):
     Attributes:
         metrics: the first chooses the best model.
         last_is_best: the newest model always counts as the best.
-        best: the best model's variables, on the host.
-        best_scored: its scores on the whole set, if this process made them.
+        earlier: the variables of the best model before the run was resumed.
+        best_scored: the best model's scores on the whole set, if this process made them.
     """
 
     progress: Progress
@@ -110,15 +119,23 @@ class Validation(Hook):
     evaluation: Evaluation
     metrics: Sequence[Metric]
     last_is_best: bool = False
-    best: Any = None
+    earlier: Any = None
     best_scored: Scored | None = None
 
-    def start(self, loop: Loop) -> None:
-        self._steps = frozenset(self.recipe.validations)
+    def __post_init__(self) -> None:
+        self._steps = self.recipe.validations
+        self._best: concurrent.futures.Future[Any] | None = None
+
+    def best(self) -> Any:
+        """The best model's variables, on the host."""
+        return self._best.result() if self._best else self.earlier
+
+    def next_stop(self, loop: Loop) -> int:
+        return next_of(self._steps, loop.steps_done + 1)
 
     def after_step(self, loop: Loop) -> None:
         step, progress, patience = loop.steps_done, self.progress, self.recipe.patience
-        if (step in self._steps or step == loop.last_step) and not progress.record(step):
+        if step in (next_of(self._steps, step), loop.last_step) and not progress.record(step):
             loop.read_metrics()
             self._validate(loop)
         if patience and progress.best_step and step < loop.last_step:
@@ -139,7 +156,7 @@ class Validation(Hook):
         best = progress.record(progress.best_step)
         improved = not best or merit(scores) > merit(best["val"])
         if improved or self.last_is_best:
-            progress.best_step, self.best = step, loop.parallel.fetch(variables)
+            progress.best_step, self._best, self.earlier = step, loop.parallel.snapshot(variables), None
             self.best_scored = None if self.recipe.val_batches else scored
         loop.announce(progress.history[-1])
         shown = metrics.listed([metrics.LOSS, *metrics.leading(self.metrics, scores)], scores)
@@ -147,6 +164,11 @@ class Validation(Hook):
             f"Epoch {epoch:.1f}, step {step}: training loss {training['loss']:.4f}, validation {shown}"
             f"{' (best)' if improved else ''}"
         )
+
+
+def next_of(steps: Sequence[int], step: int) -> int:
+    """The first of some rising steps that is not before this one, or else the last."""
+    return steps[min(bisect.bisect_left(steps, step), len(steps) - 1)]
 
 
 def _take_means(sums: dict[str, float]) -> dict[str, float]:

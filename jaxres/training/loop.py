@@ -2,25 +2,31 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxres import backends, console
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
 from jaxres.recipes.recipe import Phase
+from jaxres.training import memory
+from jaxres.training.blocks import Figures
+from jaxres.training.parallel import Block, FirstBatch
 from jaxres.training.step import State, Step
+from jaxres.training.waiting import Waiting
 
 Record = dict[str, Any]
 """`step`, `epoch`, `train` (means since the record before), and `lr` if it is known; a validation has `val`."""
+_CALLS_IN_FLIGHT = 2
 
 
 def train(
     state: State,
     step: Step,
-    batches: Callable[[Phase, range], Iterable[Batch]],
+    batches: Callable[[Phase, range], Iterable[Batch | Block]],
     phases: Sequence[Phase],
     hooks: Sequence["Hook"] = (),
 ) -> State:
@@ -29,12 +35,13 @@ def train(
     Args:
         state: from `step.init()`, or from a checkpoint. It is donated.
         step: makes one update.
-        batches: gives this host's batch for each step of a range, as a dict of `image` and `label`.
+        batches: gives this host's batch for each step of a range, as a dict of `image` and `label`;
+            or `Block`s, which hold several and are already on the devices.
         phases: the stretches of the run, in order.
         hooks: are called in this order.
     """
     loop = Loop(state, step, phases[-1].end, hooks)
-    with backends.reusing_memory() as tidy_memory, contextlib.ExitStack() as stack:
+    with memory.explaining_exhaustion(), backends.reusing_memory() as tidy, contextlib.ExitStack() as stack:
         for hook in hooks:
             stack.callback(hook.close)
             hook.start(loop)
@@ -42,20 +49,17 @@ def train(
             hook.after_step(loop)
 
         for phase in phases:
-            stream = iter(batches(phase, range(loop.steps_done, phase.end)))
+            stream, rest = map(step.block, batches(phase, range(loop.steps_done, phase.end))), None
             while loop.steps_done < min(phase.end, loop.last_step) and not loop.is_stopping():
-                if (batch := next(stream, None)) is None:
+                if (block := rest or loop.waiting.next(stream)) is None:
                     loop.end_early("The batches have run out")
                 else:
+                    block, rest = block.cut(min(phase.end, loop.next_stop()) - loop.steps_done)
                     for hook in hooks:
-                        hook.before_step(loop, batch)
-                    tidy_memory()
-                    loop.state, metrics = step.update(loop.state, batch, phase.frozen, loop.wants_to_stop())
-                    loop.steps_done += 1
-                    # The devices work on this step while the host looks at the one before it.
-                    loop.unread.append((loop.steps_done, metrics))
-                    loop.read_metrics(leave=1)
-                    backends.wait_on_cpu(metrics)
+                        hook.before_step(loop, FirstBatch(block))
+                    tidy()
+                    loop.state, figures = step.update(loop.state, block, phase.frozen, loop.wants_to_stop())
+                    loop.sent(block.steps, figures)
                 for hook in hooks:
                     hook.after_step(loop)
 
@@ -71,23 +75,41 @@ class Loop:
     Attributes:
         state: after `steps_done` updates, with a leading device axis.
         last_step: where the run ends.
-        unread: the steps whose metrics are still on the devices.
+        waiting: how long the devices have waited for data.
     """
 
     def __init__(self, state: State, step: Step, last_step: int, hooks: Sequence["Hook"]) -> None:
         self.state, self.parallel, self.last_step, self.hooks = state, step.parallel, last_step, hooks
         self.steps_done = int(self.parallel.fetch(state.step))
-        self.unread: collections.deque[tuple[int, Any]] = collections.deque()
-        self._stop_agreed = False
+        self.waiting = Waiting()
+        self._unread: collections.deque[tuple[range, Figures]] = collections.deque()
+        self._stop_agreed, self._alone = False, jax.process_count() == 1
+
+    def next_stop(self) -> int:
+        """The furthest step that the next call may make."""
+        return min([self.last_step, *(max(hook.next_stop(self), self.steps_done + 1) for hook in self.hooks)])
+
+    def sent(self, count: int, figures: Figures) -> None:
+        """Notes a call of so many steps, and reads the metrics of earlier ones while the devices work on it."""
+        self._unread.append((range(self.steps_done + 1, self.steps_done + count + 1), figures))
+        self.steps_done, self.waiting.busy_until = self.steps_done + count, figures.values
+        figures.values.copy_to_host_async()
+        backends.wait_on_cpu(figures.values)
+        self.read_metrics(leave=_CALLS_IN_FLIGHT)
 
     def read_metrics(self, leave: int = 0) -> None:
-        """Waits for all but the last `leave` steps, and gives their metrics to the hooks."""
-        while len(self.unread) > leave:
-            step, found = self.unread.popleft()
-            metrics = {name: float(value) for name, value in self.parallel.fetch(found).items()}
-            self._stop_agreed |= metrics.pop("stop") > 0
-            for hook in self.hooks:
-                hook.on_metrics(self, step, metrics)
+        """Waits for all but the last `leave` calls, and gives the hooks their metrics and any others that are ready.
+
+        Hosts must learn of a stop or a divergence after the same call, so with several, being ready does not count.
+        """
+        unread = self._unread
+        while len(unread) > leave or (unread and self._alone and unread[0][1].values.is_ready()):
+            steps, figures = unread.popleft()
+            for step, row in zip(steps, np.asarray(figures.values)[0].tolist(), strict=False):
+                metrics = dict(zip(figures.names, row, strict=True))
+                self._stop_agreed |= metrics.pop("stop") > 0
+                for hook in self.hooks:
+                    hook.on_metrics(self, step, metrics)
 
     def announce(self, record: Record) -> None:
         """Gives a log or a validation to the hooks."""
@@ -107,7 +129,7 @@ class Loop:
 
     def is_stopping(self) -> bool:
         """Hosts must stop at the same step, so with several the wish travels with the gradients."""
-        return self._stop_agreed or (jax.process_count() == 1 and self.wants_to_stop())
+        return self._stop_agreed or (self._alone and self.wants_to_stop())
 
 
 class Hook:
@@ -116,14 +138,23 @@ class Hook:
     def start(self, loop: Loop) -> None:
         """Training begins, or resumes."""
 
-    def before_step(self, loop: Loop, batch: Batch) -> None:
-        """A step is about to be made on this batch."""
+    def next_stop(self, loop: Loop) -> int:
+        """The step after which it must be called next. The loop makes the steps up to it in as few calls as it can.
+
+        By default, a hook that has a `before_step` or an `after_step` sees every step.
+        """
+        own = type(self)
+        watches = (own.before_step, own.after_step) != (Hook.before_step, Hook.after_step)
+        return loop.steps_done + 1 if watches else loop.last_step
+
+    def before_step(self, loop: Loop, batch: Mapping[str, Any]) -> None:
+        """Steps are about to be made, the first of them on this batch."""
 
     def after_step(self, loop: Loop) -> None:
-        """A step was begun. This is also called at the start, and when the batches run out."""
+        """Steps were begun. This is also called at the start, and when the batches run out."""
 
     def on_metrics(self, loop: Loop, step: int, metrics: dict[str, float]) -> None:
-        """A step's `loss` and other figures have arrived, usually one step late."""
+        """A step's `loss` and other figures have arrived. Later steps may have begun since."""
 
     def on_record(self, record: Record) -> None:
         """A log or a validation was made."""

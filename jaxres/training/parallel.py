@@ -1,7 +1,9 @@
 """The device axis. This is the only file that knows `jax.pmap`."""
 
+import concurrent.futures
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxres.surgery import trees
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["steps", "start"])
 @dataclasses.dataclass(frozen=True)
 class Block:
     """The batches of consecutive steps, on this host's devices.
@@ -19,10 +22,39 @@ class Block:
     Attributes:
         arrays: a batch whose every leaf is devices x steps x passes x images x its own shape.
         steps: how many of those steps are meant. The rest are padding, so that all blocks have one shape.
+        start: the first that is meant.
     """
 
     arrays: Any
     steps: int
+    start: int = 0
+
+    def cut(self, count: int) -> tuple["Block", "Block | None"]:
+        """Its first steps, at most so many, and any others. Both share its arrays."""
+        if count >= self.steps:
+            return self, None
+        return Block(self.arrays, count, self.start), Block(
+            self.arrays, self.steps - count, self.start + count
+        )
+
+
+class FirstBatch(Mapping[str, Any]):
+    """The batch of a block's first step, as the host would have it. An entry is fetched only if it is read."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+
+    def __getitem__(self, name: str) -> Any:
+        def rows(leaf: Any) -> np.ndarray:
+            return np.asarray(leaf)[:, self._block.start].swapaxes(0, 1).reshape(-1, *leaf.shape[4:])
+
+        return jax.tree.map(rows, self._block.arrays[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._block.arrays)
+
+    def __len__(self) -> int:
+        return len(self._block.arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +81,23 @@ class Parallel:
 
         return jax.tree.map(copies, tree)
 
-    def first(self, leaf: jax.Array) -> jax.Array:
-        """The first device's value. It stays on that device, so this does not wait for it."""
-        return leaf.addressable_data(0).reshape(leaf.shape[1:])
-
     def fetch(self, tree: Any) -> Any:
         """The first device's values, copied to the host."""
+        found = jax.device_get(jax.tree.map(_on_first_device, tree))
+        return jax.tree.map(lambda leaf, values: trees.like(leaf, np.array(values[0])), tree, found)
 
-        def copy(leaf: jax.Array) -> Any:
-            values = jax.random.key_data(leaf) if trees.is_random_key(leaf) else leaf
-            return trees.like(leaf, np.array(values.addressable_data(0)).reshape(values.shape[1:]))
+    def snapshot(self, tree: Any) -> concurrent.futures.Future[Any]:
+        """As `fetch`, without waiting. The device makes a copy for a thread to fetch, so the tree can be donated."""
+        copies = jax.device_put(jax.tree.map(_on_first_device, tree), may_alias=False)
 
-        return jax.tree.map(copy, tree)
+        def fetch() -> Any:
+            found = jax.device_get(copies)
+            return jax.tree.map(lambda leaf, values: trees.like(leaf, values[0, ...]), tree, found)
+
+        thread = concurrent.futures.ThreadPoolExecutor(1, "jaxres-snapshot")
+        fetched = thread.submit(fetch)
+        thread.shutdown(wait=False)
+        return fetched
 
     def shard(self, batch: Any, passes: int = 1) -> Any:
         """Cuts this host's arrays of `passes` consecutive batches into devices x passes x images."""
@@ -83,8 +120,8 @@ class Parallel:
         return NamedSharding(Mesh(np.array(jax.local_devices()), (self.axis,)), PartitionSpec(self.axis))
 
     def each(self, value: Any) -> np.ndarray:
-        """One scalar for every local device."""
-        return np.full(jax.local_device_count(), value)
+        """A value for every local device."""
+        return np.full((jax.local_device_count(), *np.shape(value)), value)
 
     def sum(self, tree: Any) -> Any:
         """Inside a mapped function: sums over all devices, in one exchange, as one for each leaf is slow."""
@@ -106,3 +143,7 @@ class Parallel:
     def gather(self, tree: Any) -> Any:
         """Inside a mapped function: every device's rows, in the order of the global batch."""
         return jax.lax.all_gather(tree, self.axis, tiled=True) if jax.lax.axis_size(self.axis) > 1 else tree
+
+
+def _on_first_device(leaf: jax.Array) -> jax.Array:
+    return (jax.random.key_data(leaf) if trees.is_random_key(leaf) else leaf).addressable_data(0)

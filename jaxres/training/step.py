@@ -19,8 +19,9 @@ from jaxres.model import Model
 from jaxres.recipes.options import Computation, Update
 from jaxres.surgery import trees, unfold
 from jaxres.tasks.task import Task
-from jaxres.training import forward, freezing
-from jaxres.training.parallel import Parallel
+from jaxres.training import blocks, forward, freezing, memory
+from jaxres.training.blocks import Figures
+from jaxres.training.parallel import Block, Parallel
 
 Flat = dict[str, Any]
 _FIRST_LOSS_SCALE = 2.0**15
@@ -100,14 +101,17 @@ class Step:
             The new state, and scalars: `loss`, `grad_norm` and the task's own, such as `top1`.
         """
         process.refuse_fork()
-        backends.wait_on_cpu(state.step)
-        state, metrics = self.update(state, self._checked(images, labels))
-        return state, {name: self.parallel.first(value) for name, value in metrics.items() if name != "stop"}
+        with memory.explaining_exhaustion():
+            backends.wait_on_cpu(state.step)
+            state, figures = self.update(state, self.block(self._checked(images, labels)))
+            metrics = dict(zip(figures.names, _columns(figures.values.addressable_data(0)), strict=True))
+        del metrics["stop"]
+        return state, metrics
 
     def lower(self, state: State, images: Any, labels: Any) -> jax.stages.Lowered:
         """The program for such a call, to read its text, cost or memory."""
-        batch = self.parallel.shard(self._checked(images, labels), self.settings.accumulate)
-        lowered: jax.stages.Lowered = self.program().lower(state, batch, self.parallel.each(False))
+        block = self.block(self._checked(images, labels))
+        lowered: jax.stages.Lowered = self.program().lower(*self.arguments(state, block))
         return lowered
 
     def model(self, state: State) -> Model:
@@ -126,13 +130,25 @@ class Step:
         scale = np.float32(_FIRST_LOSS_SCALE)
         return State(np.int32(0), variables, optimizer, average, scale, self.task.constants(), folded)
 
-    def update(self, state: State, batch: Batch, frozen: tuple[str, ...] = (), stop: bool = False) -> Any:
-        """The new state, and metrics with a device axis. `metrics["stop"]` is positive if any host's `stop` is."""
-        batch = self.parallel.shard(batch, self.settings.accumulate)
-        return self.program(frozen)(state, batch, self.parallel.each(stop))
+    def block(self, batch: Batch | Block) -> Block:
+        """A host's batch as a block of one step, on its way to the devices."""
+        if isinstance(batch, Block):
+            return batch
+        return Block(self.parallel.place(self.parallel.shard_steps(batch, 1, self.settings.accumulate)), 1)
+
+    def update(
+        self, state: State, block: Block, frozen: tuple[str, ...] = (), stop: bool = False
+    ) -> tuple[State, Figures]:
+        """Makes a block's steps. Among their figures, `stop` is positive if any host's `stop` is."""
+        found: tuple[State, Figures] = self.program(frozen)(*self.arguments(state, block, stop))
+        return found
+
+    def arguments(self, state: State, block: Block, stop: bool = False) -> tuple[Any, ...]:
+        """What `program` takes."""
+        return state, block.arrays, self.parallel.each(np.array([block.start, block.steps, stop], np.int32))
 
     def program(self, frozen: tuple[str, ...] = ()) -> Any:
-        """The mapped update of a phase in which these further paths are frozen."""
+        """The mapped updates of a phase in which these further paths are frozen."""
         if frozen not in self._programs:
             first_steps = freezing.frozen_late(self.initial, self.first_steps, frozen)
             # Each stage of unfreezing is a branch, which computes no gradient that it does not need.
@@ -140,12 +156,16 @@ class Step:
             stages = [frozenset(key for key, own in first_steps.items() if own > first) for first in firsts]
             branches = [functools.partial(self._update, keys) for keys in stages]
 
-            def step(state: State, batch: Flat, stop: jax.Array) -> Any:
-                return jax.lax.switch(
-                    jnp.sum(state.step >= np.array(firsts[1:])), branches, state, batch, stop
-                )
+            def steps(state: State, batches: Flat, orders: jax.Array) -> Any:
+                start, count, stop = orders
 
-            self._programs[frozen] = self.parallel.map(step, donate_first=True)
+                def step(state: State, batch: Flat) -> Any:
+                    stage = jnp.sum(state.step >= np.array(firsts[1:]))
+                    return jax.lax.switch(stage, branches, state, batch, stop)
+
+                return blocks.over_steps(step, state, batches, start, count)
+
+            self._programs.setdefault(frozen, self.parallel.map(steps, donate_first=True))
         return self._programs[frozen]
 
     def _update(
@@ -277,6 +297,11 @@ class Step:
                 f"Give a multiple of {devices * passes}."
             )
         return {"image": images, "label": labels}
+
+
+@jax.jit
+def _columns(values: jax.Array) -> list[jax.Array]:
+    return list(values.ravel())
 
 
 def _rescale(old: State, new: State, finite: jax.Array) -> State:

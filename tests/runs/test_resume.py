@@ -16,7 +16,8 @@ from jaxres import files
 from jaxres.checkpoint import arrays, claim, run_folder
 from jaxres.data.reader import Reader
 from jaxres.layers.lowering import Lowering
-from jaxres.training.parallel import Parallel
+from jaxres.runs.signals import Request
+from jaxres.training.evaluation import Evaluation
 
 
 @pytest.fixture
@@ -29,16 +30,16 @@ def finetune(tiny, photos, tmp_path):
 
 def interrupted(start, at):
     """Calls `start`, with Ctrl-C as its `at`-th batch, of training or validation, goes to the devices."""
-    shard, calls = Parallel.shard, []
+    score, calls = Evaluation._score, []
 
-    def counting(*arguments):
+    def count(*_):
         calls.append(None)
         if len(calls) == at:
             signal.raise_signal(signal.SIGINT)
-        return shard(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Parallel, "shard", counting)
+        patch.setattr(Request, "before_step", count)
+        patch.setattr(Evaluation, "_score", lambda *arguments: count() or score(*arguments))
         start()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

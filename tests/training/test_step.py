@@ -151,9 +151,9 @@ def test_the_step_lowers_for_accelerators_with_xlas_own_operations(monkeypatch, 
     step = jaxres.make_step(
         tiny_model(name="resnet50"), optax.adamw(1e-3), precision=precision, clip=1, ema=0.9
     )
-    batch = step.parallel.shard({"image": np.uint8(X), "label": Y})
+    block = step.block({"image": np.uint8(X), "label": Y})
     # pmap cannot name a platform itself.
-    traced = jax.jit(step.program()).trace(step.init(), batch, step.parallel.each(False))
+    traced = jax.jit(step.program()).trace(*step.arguments(step.init(), block))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "select_and_scatter" in text
     assert "all_reduce" in text
