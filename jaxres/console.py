@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 _quiet = contextvars.ContextVar("quiet", default=False)
 _recorded = contextvars.ContextVar[list[str] | None]("recorded", default=None)
+_said: set[str] = set()
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -44,6 +45,13 @@ def say(message: str) -> None:
         notices.append(printable(message))
     if not _quiet.get():
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def say_once(message: str) -> None:
+    """Prints a notice that this process has not printed before."""
+    if message not in _said and not _quiet.get():
+        _said.add(message)
+        say(message)
 
 
 def clock(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """Local and remote locations. Every file that jaxres reads or writes is reached through `etils.epath`."""
 
 import contextlib
+import errno
 import json
 import os
 import tempfile
@@ -18,6 +19,8 @@ _DRIVERS = {"gs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "az": ("az", "adlfs")}
 _REMOTE_SCHEMES = tuple(f"{scheme}://" for scheme in _DRIVERS)
 _ENCODINGS = ["utf_8", "utf_16"]
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_OUTAGES = (errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, errno.ESTALE, errno.ETIMEDOUT)
+_GOOGLE_DRIVE, _WORTH_EMPTYING = "fuse.drive", 1 << 16
 
 
 def is_remote(location: Location) -> bool:
@@ -49,6 +52,36 @@ def real(path: Path) -> str:
     return str(path) if is_remote(path) else os.path.realpath(path)
 
 
+def is_fuse(path: Path) -> bool:
+    """Whether the path is on a mount such as Google Drive or a bucket, which is slow and may have no locks."""
+    return _file_system(path).startswith("fuse")
+
+
+def _file_system(path: Path) -> str:
+    """The type of the mount that a local path is on, or will be on."""
+    import psutil
+
+    if is_remote(path):
+        return ""
+    mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    place = Path(real(path))
+    return next((mounts[str(part)] for part in (place, *place.parents) if str(part) in mounts), "")
+
+
+def exists(path: Path) -> bool:
+    """As `path.exists()`, which takes a file for missing when its mount does not answer."""
+    if is_remote(path):
+        return path.exists()
+    with reading(path):
+        try:
+            os.stat(path)
+        except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) in _OUTAGES:
+                raise
+            return False
+    return True
+
+
 def names(folder: Path) -> list[str]:
     """The names of all of a folder's entries. Making a path of each would be most of the work."""
     return [child.name for child in folder.iterdir()] if is_remote(folder) else os.listdir(folder)
@@ -67,9 +100,19 @@ def children(folder: Path) -> list[Path]:
 def remove(path: Path) -> None:
     """Removes a file or a folder, if it exists."""
     if path.is_dir():
+        if _file_system(path) == _GOOGLE_DRIVE:
+            _empty_large_files(path)
         path.rmtree()
     elif path.exists():
         path.unlink()
+
+
+def _empty_large_files(folder: Path) -> None:
+    """Google Drive moves a deleted file to its trash, where old checkpoints would use up the user's quota."""
+    for parent, _, children in os.walk(folder):
+        for file in (Path(parent, name) for name in children):
+            if os.path.getsize(file) > _WORTH_EMPTYING:
+                file.write_bytes(b"")
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -153,6 +196,18 @@ def replacing(path: Path) -> Iterator[Path]:
                 whole.copy(path, overwrite=True)
             else:
                 os.replace(whole, path)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports a failure to look under `path` as the user's to fix. It says nothing about the data there."""
+    try:
+        yield
+    except OSError as error:
+        raise JaxresError(
+            f"Cannot read {path}: {error.strerror or brief(error)}. "
+            "Check the mount and the permissions there, then run the same command again."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import optax
 
 from jaxres import backends, settings
 from jaxres.api import models
+from jaxres.backends import unused
 from jaxres.model import Model
 from jaxres.recipes.options import Computation, OwnLoss, Update
 from jaxres.tasks import choosing
@@ -31,6 +32,7 @@ def make_step(model: Model, optimizer: optax.GradientTransformation, **options: 
     given = options.pop("task", None)
     settings.refuse_unknown(options, Update, Computation, OwnLoss)
     optimizers.check(optimizer)
+    unused.check_accelerator()
     given = given and settings.check(settings.TaskOption, given, "task")
     model, update = choosing.marked(models.checked(model), given), Update.of(options)
     task = choosing.for_step(model, given, OwnLoss.of(options).loss)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxres import backends, cache, console, files, process, ranges, settings
 from jaxres.api import collisions, models, pixels
+from jaxres.backends import unused
 from jaxres.data import account, images, loader
 from jaxres.data.reader import Reader
 from jaxres.data.sources import folders
@@ -60,9 +61,10 @@ def predictions(
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
     with process.guarded(), hosts.explaining_failures(), contextlib.ExitStack() as stack:
+        if len(items) > how.batch_size and as_command:
+            backends.prepare_process()
+        unused.check_accelerator()
         if len(items) > how.batch_size:
-            if as_command:
-                backends.prepare_process()
             stack.enter_context(backends.reusing_memory())
         stack.enter_context(cache.programs())
         written = {"--csv": wanted.csv, "--features": wanted.features}

@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxres import backends, cache, console, files, process, settings
 from jaxres.api import class_order, datasets, models, pixels
+from jaxres.backends import unused
 from jaxres.data import account, passes
 from jaxres.model import Model
 from jaxres.runs import hosts
@@ -39,6 +40,7 @@ def score(
 ) -> tuple[Task, Model, passes.Pass, Scored]:
     """The task, the model, the pass over the data, and the scores."""
     settings.refuse_unknown(options, Inference, DataOptions, Hints)
+    unused.check_accelerator()
     with (
         process.guarded(),
         console.quiet(not hosts.is_first()),

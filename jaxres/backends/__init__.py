@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,14 +18,24 @@ from jaxres.backends.cpu.lowering import Kernels
 from jaxres.backends.cpu.xla import Xla
 from jaxres.layers.lowering import Lowering
 
+_NO_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3,4}\b")
+"""The cards of compute capability 7.5 that lack them, such as the GTX 1660, the MX450 and the T1000."""
+
 
 class Accelerator(Lowering):
     """A GPU or a TPU, on which XLA's own operations are fast."""
 
-    def gains_from_bfloat16(self) -> bool:
+    def resolve_precision(self, precision: str) -> str:
+        """Replaces "auto" with the best type that the device has matrix units for."""
+        if precision != "auto":
+            return precision
         device = jax.local_devices()[0]
-        capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
-        return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+        # CUDA's is like "7.5". ROCm's is like "gfx90a", and its cards stay in float32.
+        cuda = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
+        generation = int(cuda[1]) if cuda else 0
+        if device.platform == "tpu" or generation >= 8:
+            return "bfloat16"
+        return "float16" if generation == 7 and not _NO_TENSOR_CORES.search(device.device_kind) else "float32"
 
 
 def lowering(custom_gradients: bool = False, kernels: bool = False) -> Lowering:

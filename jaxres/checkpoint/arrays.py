@@ -2,7 +2,7 @@
 
 Orbax's handler is used without its checkpointers, which commit by renaming and wait for every host.
 Here one process writes, and a JSON file written afterwards is the commit. Remote items pass through
-a local temporary folder.
+a local temporary folder. So do writes to a FUSE mount, since TensorStore locks and renames each file that it writes.
 """
 
 import contextlib
@@ -48,7 +48,8 @@ def write(folder: files.Path, flat: Mapping[str, Any]) -> Index:
     stored = trees.nest(
         {key: array for key, array in arrays.items() if array.size}
     )  # Orbax takes no empty array.
-    with files.writing(folder), _staged(folder) as local:
+    copied = files.is_remote(folder) or files.is_fuse(folder)
+    with files.writing(folder), _staged(folder, copied) as local:
         local.mkdir(parents=True, exist_ok=True)
         if stored:
             handler = _handler()
@@ -58,7 +59,7 @@ def write(folder: files.Path, flat: Mapping[str, Any]) -> Index:
             except ValueError as error:  # TensorStore reports the file system's errors this way.
                 raise OSError(_cause(error)) from error
         sizes = _sizes(local)
-        if files.is_remote(folder):
+        if copied:
             files.copy_tree(local, folder)
     return {"tensors": tensors, "files": sizes}
 
@@ -70,7 +71,7 @@ def read(folder: files.Path, index: Index, keys: list[str] | None = None) -> dic
     tensors = {key: index["tensors"][key] for key in (index["tensors"] if keys is None else keys)}
     request = trees.nest({key: ocp.RestoreArgs(np.ndarray) for key, t in tensors.items() if all(t["shape"])})
     check_sizes(folder, index)
-    with _staged(folder) as local:
+    with _staged(folder, files.is_remote(folder)) as local:
         try:
             if files.is_remote(folder):
                 files.copy_tree(folder, local)
@@ -97,9 +98,10 @@ def read(folder: files.Path, index: Index, keys: list[str] | None = None) -> dic
 
 def check_sizes(folder: files.Path, index: Index) -> None:
     """Refuses an item with a missing or truncated file, without reading it."""
-    if index["files"] and not folder.exists():
+    if index["files"] and not files.exists(folder):
         raise DamagedError(f"{folder} is gone. If a run that is still going replaced it, try again.")
-    sizes = _sizes(folder) if index["files"] else {}
+    with files.reading(folder):
+        sizes = _sizes(folder) if index["files"] else {}
     for name, size in index["files"].items():
         if sizes.get(name) != size:
             raise _damaged(folder, f"{name} has {sizes.get(name, 0)} of its {size} bytes")
@@ -120,15 +122,15 @@ def _handler() -> Any:
 
 
 @contextlib.contextmanager
-def _staged(folder: files.Path) -> Iterator[files.Path]:
+def _staged(folder: files.Path, copied: bool) -> Iterator[files.Path]:
     """A local path for Orbax. It finds its own files by glob, so a name such as `run[1]` needs a link."""
     real = files.real(folder)
-    if not files.is_remote(folder) and not glob.has_magic(real):
+    if not copied and not glob.has_magic(real):
         yield files.Path(real)
         return
     with tempfile.TemporaryDirectory(prefix="jaxres-") as temporary:
         local = files.Path(temporary) / "item"
-        if not files.is_remote(folder):
+        if not copied:
             folder.mkdir(parents=True, exist_ok=True)
             os.symlink(real, local)
         yield local

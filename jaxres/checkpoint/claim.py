@@ -47,7 +47,7 @@ def claim(run: files.Path) -> Iterator[Callable[[], None]]:
                     beat()
 
     def check() -> None:
-        if not mine.exists():
+        if not files.exists(mine):
             raise JaxresError(f"Another process took over {run}, or it was deleted. Run only one at a time.")
 
     heart = threading.Thread(target=keep_beating, daemon=True)

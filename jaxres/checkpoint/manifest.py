@@ -21,16 +21,16 @@ def write(path: files.Path, contents: Mapping[str, Any]) -> None:
 
 def is_ours(path: files.Path) -> bool:
     """Whether jaxres wrote this file, or was stopped before it had written a byte of it."""
-    if not path.exists() or path.is_dir():
+    if not files.exists(path) or path.is_dir():
         return False
-    with path.open("rb") as file:
+    with files.reading(path), path.open("rb") as file:
         start = file.read(64)
     return not start or f'"{_format(path)}"'.encode() in start
 
 
 def read(path: files.Path) -> dict[str, Any]:
     """Reads such a file, refusing a newer format."""
-    if not path.exists():
+    if not files.exists(path):
         raise DamagedError(f"{path.parent} is incomplete: it has no {path.name}. Use another checkpoint.")
     data = files.read_bytes(path)
     try:

@@ -187,7 +187,7 @@ class RunFolder:
             yield self._step((which == "best" and progress["best_step"]) or step) / "model"
 
     def _has(self, *names: str) -> bool:
-        return any((self.path / name).exists() for name in names)
+        return any(files.exists(self.path / name) for name in names)
 
     def _step(self, step: int) -> files.Path:
         return self.path / "checkpoints" / f"{step:08d}"
@@ -195,7 +195,9 @@ class RunFolder:
     def _steps(self) -> list[int]:
         """The numbers of all step folders, newest first."""
         folder = self.path / "checkpoints"
-        names = [child.name for child in folder.iterdir() if child.is_dir()] if folder.exists() else []
+        with files.reading(folder):
+            children = list(folder.iterdir()) if files.exists(folder) else []
+        names = [child.name for child in children if files.exists(child) and child.is_dir()]
         return sorted((int(name) for name in names if name.isdecimal() and len(name) >= 8), reverse=True)
 
     def _committed(self) -> Iterator[tuple[int, dict[str, Any]]]:

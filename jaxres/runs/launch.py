@@ -6,8 +6,12 @@ import tempfile
 from collections.abc import Iterator
 
 from jaxres import backends, cache, console, files, process, settings
+from jaxres.backends import unused
+from jaxres.errors import JaxresError
 from jaxres.recipes.options import RunOptions
 from jaxres.runs import hosts
+
+_COLAB_DRIVE = "/content/drive"
 
 
 @contextlib.contextmanager
@@ -20,6 +24,8 @@ def running(options: RunOptions, quiet: bool) -> Iterator[None]:
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(options.gpu_fraction)
     process.refuse_fork()
     hosts.join(options)
+    with console.quiet(quiet):  # Each host speaks for its own devices.
+        unused.check_accelerator()
     quiet = quiet or not hosts.is_first()
     with (
         process.guarded(),
@@ -34,4 +40,11 @@ def running(options: RunOptions, quiet: bool) -> Iterator[None]:
 def out_folder(out: files.Location | None) -> files.Path:
     """The folder that was named, or a temporary one."""
     out = hosts.on_first(lambda: tempfile.mkdtemp(prefix="jaxres-run-")) if out is None else out
-    return files.locate(settings.check(settings.PathText, out, "out"))
+    folder = files.locate(settings.check(settings.PathText, out, "out"))
+    on_drive = "COLAB_RELEASE_TAG" in os.environ and files.real(folder).startswith(f"{_COLAB_DRIVE}/")
+    if on_drive and not os.path.ismount(_COLAB_DRIVE):
+        raise JaxresError(
+            f"Google Drive is not mounted, so {folder} would be lost with this machine. First run "
+            f'`from google.colab import drive; drive.mount("{_COLAB_DRIVE}")`.'
+        )
+    return folder
