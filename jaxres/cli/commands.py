@@ -153,11 +153,13 @@ def _of_surgery(facts: dict[str, Any]) -> Result:
 
 
 def _of_run(run: "Run") -> Result:
-    scores = run.metrics
+    scores, share = run.metrics, run.metrics.get("data_wait")
+    waited = "" if share is None else f" The devices waited for data {share:.0%} of the training time."
     lines = [
         f"Best model, from step {scores['best_step']} of {scores['steps']}.",
         *_statements(run.described, scores),
-        f"It took {console.clock(scores['seconds'])}. Use it with: jaxres predict {shlex.quote(run.out)} IMAGE",
+        f"It took {console.clock(scores['seconds'])}.{waited}",
+        f"Use it with: jaxres predict {shlex.quote(run.out)} IMAGE",
     ]
     return scores | {"out": run.out}, "\n".join(lines)
 

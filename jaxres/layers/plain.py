@@ -17,10 +17,16 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def batch_mean(x: jax.Array, axis: str | None) -> jax.Array:
-    """The mean of each channel, over all devices of `axis` if it is given."""
-    mean = x.mean(tuple(range(x.ndim - 1)))
-    return lax.pmean(mean, axis) if axis else mean
+def over_devices(mean: jax.Array, var: jax.Array, axis: str | None) -> tuple[jax.Array, jax.Array]:
+    """The mean and the variance over all devices of `axis`, if it is given, from each one's own, in one exchange.
+
+    A sum of squares would take one too, but cancels to noise when the mean is large and the spread is small.
+    """
+    if not axis:
+        return mean, var
+    means, variances = lax.all_gather(jnp.stack([mean, var]), axis, axis=1)
+    mean = means.mean(0)
+    return mean, (variances + jnp.square(means - mean[None])).mean(0)
 
 
 def normalize(
@@ -36,8 +42,8 @@ def batch_norm(
     x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, axis: str | None
 ) -> Normalized:
     """Batch norm with the batch's own statistics. Returns the output, the mean and the biased variance."""
-    wide = widen(x)
-    mean = batch_mean(wide, axis)
+    wide, others = widen(x), tuple(range(x.ndim - 1))
+    mean = wide.mean(others)
     # Two passes: E[x^2] - E[x]^2 cancels to noise when the mean is large and the spread is small.
-    var = batch_mean(jnp.square(wide - along_channels(mean, wide)), axis)
+    mean, var = over_devices(mean, jnp.square(wide - along_channels(mean, wide)).mean(others), axis)
     return normalize(x, scale, bias, mean, var, epsilon), mean, var

@@ -33,6 +33,12 @@ EPOCHS = 5
 FEWEST_STEPS = 160
 """A small set gets more epochs, up to `MOST_EPOCHS`, to reach about this many steps."""
 MOST_EPOCHS = 50
+MOST_GROWTH = 16
+"""The default batch grows with the devices up to this many times, as long as the run keeps enough steps."""
+EPOCHS_FOR_A_LARGER_BATCH = 20
+"""A small set may take so many to keep its `FEWEST_STEPS`."""
+FEWEST_STEPS_FROM_SCRATCH = 8000
+FEWEST_STEPS_IN_AN_EPOCH = 4
 MOST_VALIDATIONS = 10
 TRAINED_FOR_EACH_VALIDATED = 4
 

@@ -74,7 +74,8 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
         refusals.for_stream(given, facts.images)
         usual |= {"batch_size": facts.stream_batch, "min_area": 1.0, "pad": 0, "flip": False}
     usual = {name: value for name, value in usual.items() if defaults.YIELDS_TO.get(name) not in given}
-    usual["batch_size"] = -(-usual["batch_size"] // facts.devices) * facts.devices
+    growth = 1 if "batch_size" in given else _growth(usual | given, facts)
+    usual["batch_size"] = -(-usual["batch_size"] * growth // facts.devices) * facts.devices
     if "min_area" not in given and given.get("pad", usual.get("pad")):
         usual["min_area"] = 1.0
 
@@ -82,7 +83,7 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
         usual.setdefault("metric", metrics.BALANCED_ACCURACY.key)
 
     values = {name: value for name, value in (usual | given).items() if value is not None}
-    values |= _optimizer(values, given, model, facts) | _crops(values, model, facts.scratch)
+    values |= _optimizer(values, given, model, facts, growth) | _crops(values, model, facts.scratch)
     values |= {
         "teacher": "teacher" in values or bool(facts.after_a_cut),
         "metric": metrics.ranked(task.metrics, values.get("metric"))[0].key,
@@ -118,6 +119,18 @@ def length(values: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     return found
 
 
+def _growth(values: Mapping[str, Any], facts: Facts) -> int:
+    """The factor on the default batch: up to one such batch for each device, while the run keeps enough steps."""
+    if facts.stream_batch or not facts.images:
+        return 1
+    epoch = facts.images / (values["batch_size"] * values.get("accumulate", 1))
+    most = min(facts.devices, defaults.MOST_GROWTH, epoch / defaults.FEWEST_STEPS_IN_AN_EPOCH)
+    fewest = defaults.FEWEST_STEPS_FROM_SCRATCH if facts.scratch else defaults.FEWEST_STEPS
+    return max(
+        int(min(most, (values.get("epochs") or defaults.EPOCHS_FOR_A_LARGER_BATCH) * epoch / fewest)), 1
+    )
+
+
 def _for_small_images(model: Model, facts: Facts) -> dict[str, Any]:
     side = max(model.preprocessing.size)
     if facts.scratch and side <= defaults.SMALL_SIDE:
@@ -128,7 +141,7 @@ def _for_small_images(model: Model, facts: Facts) -> dict[str, Any]:
 
 
 def _optimizer(
-    values: Mapping[str, Any], given: Mapping[str, Any], model: Model, facts: Facts
+    values: Mapping[str, Any], given: Mapping[str, Any], model: Model, facts: Facts, growth: int
 ) -> dict[str, Any]:
     name = values["optimizer"]
     if not isinstance(name, str):
@@ -136,6 +149,10 @@ def _optimizer(
     decay = values.get("decay") or ("l2" if name in ("sgd", "adam", "lars") else "decoupled")
     images = values["batch_size"] * values.get("accumulate", 1)
     rate = values["lr"] if "lr" in values else _rate(name, model, images, facts)
+    # SGD's default rate follows the batch. Adam's follows the root of its growth.
+    faster = 1 if name == "sgd" else math.sqrt(growth)
+    if "lr" not in given and faster > 1:
+        rate = float(f"{rate * faster:.1e}")
     found = {"lr": rate, "decay": decay, "momentum_is_beta": "momentum" in given}
     found["schedule"] = values.get("schedule") or ("step" if values.get("milestones") else "cosine")
     found["weight_decay"] = values.get("weight_decay", defaults.WEIGHT_DECAY[decay])

@@ -23,6 +23,7 @@ from jaxres.recipes import resolve, text
 from jaxres.recipes.recipe import Recipe
 from jaxres.reporting import outputs
 from jaxres.runs import hosts, identity, migration, probing
+from jaxres.runs.compiling import Compiler
 from jaxres.runs.job import Job, Plan
 from jaxres.version import __version__
 
@@ -44,8 +45,8 @@ def refuse_occupied(out: files.Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], None]]]:
-    """Holds the job's folder.
+def begin(job: Job, compiler: Compiler) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], None]]]:
+    """Holds the job's folder. A run that is sure to be new is compiled while its images are read.
 
     Yields:
         The plan, with the stored recipe if the run has begun before; the run's result if it is finished; and a
@@ -53,6 +54,11 @@ def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], 
         another folder to train in, and `destination.promote` ends it.
     """
     plan, out = Plan(job), job.folder
+    if is_new := hosts.on_first(lambda: _is_new(out, job)):
+        compiler.begin(plan)
+    plan.read()
+    if is_new:
+        compiler.begin(plan)
     own = plan.record()
     if any(identity.differences(json.loads(other), own) for other in hosts.gather(json.dumps(own))):
         raise JaxresError("The hosts differ in weights, data or options. Run the same command on each.")
@@ -76,6 +82,8 @@ def begin(job: Job) -> Iterator[tuple[Plan, dict[str, Any] | None, Callable[[], 
             hosts.on_first(lambda: _begin_anew(plan, own | {"recipe": plan.recipe.model_dump()}))
         result = stored["result"] if stored else None
         if not result:
+            if plan.folded:  # The calibration has kernels of its own to register.
+                compiler.wait()
             probing.calibrate_norms(plan)
             _announce(plan)
         yield plan, result, lambda: checks[0]()
@@ -99,6 +107,12 @@ def classes_of_version_1(out: files.Path, overwrite: bool) -> list[str]:
         ):
             return saved.bundle.classes or []
     return []
+
+
+def _is_new(out: files.Path, job: Job) -> bool:
+    """Whether the folder holds nothing that the job could resume, or be refused for."""
+    replaces = job.options.overwrite and RunFolder(out).is_finished() and not job.surgery.protected
+    return not destination.replacement(out).holds_work() and (replaces or not destination.holds_work(out))
 
 
 def _saved_model(folder: RunFolder) -> Saved | None:
@@ -199,7 +213,9 @@ def _resumed(plan: Plan, stored: dict[str, Any]) -> Plan:
         plan.recipe = recipe  # Only the batches depend on the flip.
         return plan
     with console.quiet():  # What there is to say of the images has been said.
-        return Plan(job, recipe)
+        plan = Plan(job, recipe)
+        plan.read()
+    return plan
 
 
 def _versions() -> dict[str, str]:

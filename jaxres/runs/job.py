@@ -23,6 +23,7 @@ from jaxres.surgery import unfold
 from jaxres.tasks.distillation import Distillation
 from jaxres.tasks.task import Data, Task
 from jaxres.training import blocks, freezing, optimizers
+from jaxres.training.evaluation import Evaluation
 from jaxres.training.step import Step
 
 
@@ -88,9 +89,10 @@ class Job:
 
 
 class Plan:
-    """A job, ready to run. The options are checked against the model before the images are read.
+    """A job, ready to run once `read` has been called. Until then its recipe is a guess, and nearly always right.
 
     Attributes:
+        scoring: scores the validation set in true float32.
         metrics: the task's, with the one that chooses the best model first.
         folded: the convolutions that get a batch norm back while they train.
         network: the job's model with those norms. The recipe and the step are made for it.
@@ -105,12 +107,25 @@ class Plan:
         draft = stored or self._resolve(_facts(job, job.train, 1))
         self._rules(draft)
         self.feed = Feed(job.split, job.model.preprocessing, draft, job.options)
+        self._stored = stored
+        self._settle()
+        test = job.split.test.data if job.split.test else ()
+        self.scoring = Evaluation(
+            *(job.model, job.task, self.feed.validation, self.recipe.batch_size),
+            workers=job.options.workers,
+            largest=self.recipe.batch_size if isinstance(test, Stream) else len(test),
+        )
+
+    def read(self) -> None:
+        """Reads the images, and settles what depends on them. The step stays the same object if it can."""
         self.feed.read_all()
-        self.facts = _facts(job, self.feed.train, self.feed.validation.count or 1, self.feed.short_side)
-        self.recipe = recipe = stored or self._resolve(self.facts)
-        refusals.unworkable(recipe, (), job.model, self.facts.devices, self.facts.hosts)
-        self.metrics = metrics.ranked(job.task.metrics, recipe.metric)
-        self.step = self._step(recipe)
+        self._settle(self.step)
+        self.scoring = self.scoring.over(self.feed.validation)
+
+    @property
+    def validation(self) -> Evaluation:
+        """Scores the validation set in the precision of the training."""
+        return self.scoring.in_precision(self.step.precision)
 
     def record(self) -> dict[str, Any]:
         """The run's identity and recipe, as `run.json` has them."""
@@ -170,6 +185,17 @@ class Plan:
     @property
     def _is_taught(self) -> bool:
         return bool(self.recipe.distill or self.recipe.mimic)
+
+    def _settle(self, guess: Step | None = None) -> None:
+        job, feed = self.job, self.feed
+        facts = _facts(job, feed.train, feed.validation.count or 1, feed.short_side)
+        recipe = self._stored or self._resolve(facts)
+        refusals.unworkable(recipe, (), job.model, facts.devices, facts.hosts)
+        kept = guess if guess and (recipe, facts.images) == (self.recipe, self.facts.images) else None
+        self.facts: resolve.Facts = facts
+        self.recipe: Recipe = recipe
+        self.metrics = metrics.ranked(job.task.metrics, recipe.metric)
+        self.step = kept or self._step(recipe)
 
     def _resolve(self, facts: resolve.Facts) -> Recipe:
         job = self.job

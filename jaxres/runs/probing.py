@@ -1,7 +1,6 @@
 """What a run measures on its training images before the first step. The first host does, and tells the others."""
 
 import contextlib
-import dataclasses
 import functools
 from typing import Any
 
@@ -57,7 +56,7 @@ def calibrate_norms(plan: Plan) -> None:
     )
     moments = hosts.on_first(lambda: unfold.moments(model, plan.folded, _batches(plan)))
     initial = unfold.unfolded(model, plan.folded, defaults.kernel_rms(model), moments)
-    plan.step = dataclasses.replace(plan.step, initial=initial)
+    plan.step.initial = initial  # Only values change, so its programs stay.
 
 
 def _batches(plan: Plan) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from jaxres.model import Model
 from jaxres.reporting import hooks as reporting
 from jaxres.reporting import review
 from jaxres.runs import beginning, hosts, saver, signals
+from jaxres.runs.compiling import Compiler
 from jaxres.runs.job import Job, Plan
 from jaxres.tasks.task import Scored, Task
 from jaxres.training.evaluation import Evaluation
@@ -31,7 +32,8 @@ class Run:
 
     Attributes:
         model: the best model.
-        metrics: its validation scores, with `params`, `macs`, `seconds`, `steps`, `best_step` and `skipped`.
+        metrics: its validation scores, with `params`, `macs`, `seconds`, `steps`, `best_step`, `skipped`
+            and `data_wait`, the share of the loop's time in which the devices waited for data.
             If the data has a test part, `test` has the scores on it.
         history: a record for each validation.
         out: the run's folder.
@@ -63,16 +65,13 @@ class Run:
 def carry_out(job: Job) -> Run:
     """Trains to the end, from the folder's newest checkpoint if it holds this very run, unless that is finished."""
     folder, options = RunFolder(job.folder), job.options
-    with beginning.begin(job) as (plan, result, still_ours):
-        model = plan.job.model
-        evaluation = Evaluation(
-            model, job.task, plan.feed.validation, plan.recipe.batch_size, workers=options.workers
-        )
+    with Compiler() as compiler, beginning.begin(job, compiler) as (plan, result, still_ours):
+        model, evaluation = plan.job.model, plan.scoring
         if result:
             console.say(f"The run in {folder.path} is already finished. To train again, pass --overwrite.")
             best, scored = saver.best_variables(folder, model), None
         else:
-            result, best, scored = _train(plan, evaluation, RunFolder(plan.job.folder), still_ours)
+            result, best, scored = _train(plan, compiler, RunFolder(plan.job.folder), still_ours)
             hosts.on_first(lambda: destination.promote(job.folder))
         model = model.replace(variables=jax.device_put(best))
         if options.report and not hosts.on_first((folder.path / run_folder.REPORT).exists):
@@ -83,13 +82,17 @@ def carry_out(job: Job) -> Run:
     return Run(model, result["metrics"], result["history"], str(folder.path), plan.metrics)
 
 
-def tested(model: Model, task: Task, part: Part | None, batch_size: int) -> dict[str, Any]:
-    """`test`, the scores on a test part. One that cannot be read costs no run."""
+def tested(model: Model, task: Task, part: Part | None, how: int | Evaluation) -> dict[str, Any]:
+    """`test`, the scores on a test part, with a batch size or another set's program.
+
+    A part that cannot be read costs no run.
+    """
     if part is None:
         return {}
     try:
         whole = passes.over(part.data, model.preprocessing)
-        scores = Evaluation(model, task, whole, batch_size).final(model.variables, part).scores
+        evaluation = how.over(whole) if isinstance(how, Evaluation) else Evaluation(model, task, whole, how)
+        scores = evaluation.final(model.variables, part).scores
     except JaxresError as error:
         console.say(f"The test part is not scored. {error}")
         return {}
@@ -97,15 +100,16 @@ def tested(model: Model, task: Task, part: Part | None, batch_size: int) -> dict
 
 
 def _train(
-    plan: Plan, evaluation: Evaluation, folder: RunFolder, still_ours: Callable[[], None]
+    plan: Plan, compiler: Compiler, folder: RunFolder, still_ours: Callable[[], None]
 ) -> tuple[dict[str, Any], Any, Scored | None]:
     """Returns the result, the best variables and their scores."""
     job, recipe, step, options = plan.job, plan.recipe, plan.step, plan.job.options
     state, progress, best = saver.resume(folder, step)
     if progress.step:
         console.say(f"Resuming {folder.path} from step {progress.step} of {recipe.steps}.")
-    plan.feed.place(0)
-    validation = Validation(progress, recipe, evaluation, plan.metrics, job.surgery.last_is_best, best)
+    evaluation = plan.scoring
+    evaluation.room = plan.feed.place(compiler.finish(plan, state, progress.step, others=()))
+    validation = Validation(progress, recipe, plan.validation, plan.metrics, job.surgery.last_is_best, best)
 
     with signals.deferred() as request, contextlib.ExitStack() as streams:
         hooks = [
@@ -150,11 +154,12 @@ def _train(
         "params": job.model.params,
         "macs": job.model.macs,
         "seconds": round(progress.seconds, 1),
+        "data_wait": max(hosts.gather(round(progress.waited_seconds / (progress.loop_seconds or 1), 3))),
         "steps": progress.step,
         "best_step": progress.best_step,
         "skipped": sum(map(len, broken)),
     }
-    scores |= tested(job.model.replace(variables=best), job.task, job.split.test, recipe.batch_size)
+    scores |= tested(job.model.replace(variables=best), job.task, job.split.test, evaluation)
     result = {"metrics": scores, "history": progress.history, "logs": progress.logs}
 
     def finish() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxres.errors import JaxresError
 from jaxres.graph.graph import Graph
 from jaxres.graph.replay import Replay
-from jaxres.model import Model
+from jaxres.model import Model, infer
 
 
 def maps(model: Model, batch: np.ndarray, classes: np.ndarray) -> np.ndarray | None:
@@ -18,10 +18,11 @@ def maps(model: Model, batch: np.ndarray, classes: np.ndarray) -> np.ndarray | N
     tail = model.graph and _tail(model.graph, batch.shape[1:3])
     if not tail:
         return None
-    (features,) = model.features(batch, list(tail.inputs)).values()
 
     @jax.jit
-    def weighted(variables: dict[str, Any], features: jax.Array, classes: jax.Array) -> jax.Array:
+    def weighted(variables: dict[str, Any], batch: jax.Array, classes: jax.Array) -> jax.Array:
+        (features,) = infer(model.network, variables, batch, tuple(tail.inputs)).values()
+
         def chosen(features: jax.Array) -> jax.Array:
             return jnp.take_along_axis(
                 jnp.asarray(Replay(tail).apply(variables, features)), classes[:, None], 1
@@ -29,7 +30,7 @@ def maps(model: Model, batch: np.ndarray, classes: np.ndarray) -> np.ndarray | N
 
         return jax.nn.relu((features * jax.grad(chosen)(features).mean((1, 2), keepdims=True)).sum(-1))
 
-    return np.asarray(weighted(model.variables, features, classes))
+    return np.asarray(weighted(model.variables, batch, classes))
 
 
 def _tail(graph: Graph, size: tuple[int, int]) -> Graph | None:

@@ -25,7 +25,7 @@ _FEWEST_STEPS, _MOST_STEPS = 4, 64
 class Figures:
     """The metrics of a call, in one array, with a row for each step that it made and a column for each name."""
 
-    values: jax.Array
+    values: Any
     names: tuple[str, ...]
 
 

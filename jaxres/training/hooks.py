@@ -111,7 +111,7 @@ class Validation(Hook):
         metrics: the first chooses the best model.
         last_is_best: the newest model always counts as the best.
         earlier: the variables of the best model before the run was resumed.
-        best_scored: the best model's scores on the whole set, if this process made them.
+        best_scored: the best model's scores on the whole set in float32, if this process made them.
     """
 
     progress: Progress
@@ -145,7 +145,11 @@ class Validation(Hook):
 
     def _validate(self, loop: Loop) -> None:
         step, progress, variables = loop.steps_done, self.progress, loop.state.result()
-        scored = self.evaluation(variables, loop.is_stopping, self.recipe.val_batches)
+        evaluation, how = self.evaluation, (loop.is_stopping, self.recipe.val_batches, loop.waiting)
+        scored = evaluation(variables, *how)
+        if scored and evaluation.precision == "float16" and not math.isfinite(scored.scores["loss"]):
+            # Running statistics that lag can take a sound model out of float16's range.
+            scored = evaluation.in_precision("float32")(variables, *how)
         if scored is None:
             return
         scores, training, merit = scored.scores, _take_means(progress.sums), self.metrics[0].merit
@@ -157,7 +161,9 @@ class Validation(Hook):
         improved = not best or merit(scores) > merit(best["val"])
         if improved or self.last_is_best:
             progress.best_step, self._best, self.earlier = step, loop.parallel.snapshot(variables), None
-            self.best_scored = None if self.recipe.val_batches else scored
+            self.best_scored = (
+                scored if evaluation.precision == "float32" and not self.recipe.val_batches else None
+            )
         loop.announce(progress.history[-1])
         shown = metrics.listed([metrics.LOSS, *metrics.leading(self.metrics, scores)], scores)
         console.say(

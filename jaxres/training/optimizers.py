@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import Literal
 
 from jaxres import paths
 from jaxres.errors import JaxresError
@@ -85,6 +86,21 @@ def direction(recipe: Recipe) -> optax.GradientTransformation:
     return optax.chain(
         make(1.0, **{key: value for key, value in ours.items() if key in takes}), optax.scale(-1)
     )
+
+
+def first_state(optimizer: optax.GradientTransformation, params: Any) -> Any:
+    """An optimiser's state. Most are only filled with constants, which takes no compiled program."""
+    traced = jax.jit(optimizer.init).trace(params)
+    jaxpr, fills = traced.jaxpr.jaxpr, {}
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "broadcast_in_dim" and isinstance(equation.invars[0], Literal):
+            fills[equation.outvars[0]] = equation.invars[0].val
+    values = [out.val if isinstance(out, Literal) else fills.get(out) for out in jaxpr.outvars]
+    shapes, structure = jax.tree.flatten(traced.out_info)
+    if any(value is None for value in values):
+        return jax.jit(optimizer.init)(params)
+    pairs = zip(values, shapes, strict=True)
+    return jax.tree.unflatten(structure, [np.broadcast_to(np.asarray(v, s.dtype), s.shape) for v, s in pairs])
 
 
 def check(optimizer: Any) -> None:

@@ -13,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxres.surgery import trees
 
+_BUCKET_VALUES = 2**22
+
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["steps", "start"])
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +83,16 @@ class Parallel:
 
         return jax.tree.map(copies, tree)
 
+    def abstract(self, tree: Any) -> Any:
+        """The shapes that `replicate` would give a tree of these shapes."""
+
+        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct((jax.local_device_count(), *leaf.shape), dtype, sharding=sharding)
+
+        sharding = self.sharding()
+        return jax.tree.map(shape, tree)
+
     def fetch(self, tree: Any) -> Any:
         """The first device's values, copied to the host."""
         found = jax.device_get(jax.tree.map(_on_first_device, tree))
@@ -135,6 +147,20 @@ class Parallel:
         return jax.tree.unflatten(
             structure, [p.reshape(x.shape).astype(x.dtype) for p, x in zip(parts, leaves, strict=True)]
         )
+
+    def mean_in_buckets(self, arrays: Mapping[str, Any], rest: Any) -> tuple[dict[str, Any], Any]:
+        """As `mean`, of arrays in the order in which they are computed, and of a small tree that goes last.
+
+        Each exchange needs only its own bucket, so it can run while the later ones are computed.
+        """
+        means, bucket, size = dict[str, Any](), dict[str, Any](), 0
+        for key, array in arrays.items():
+            if size >= _BUCKET_VALUES:
+                means |= self.mean(bucket)
+                bucket, size = {}, 0
+            bucket[key], size = array, size + array.size
+        bucket, rest = self.mean((bucket, rest))
+        return means | bucket, rest
 
     def mean(self, tree: Any) -> Any:
         """Inside a mapped function: means over all devices."""

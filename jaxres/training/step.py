@@ -19,7 +19,7 @@ from jaxres.model import Model
 from jaxres.recipes.options import Computation, Update
 from jaxres.surgery import trees, unfold
 from jaxres.tasks.task import Task
-from jaxres.training import blocks, forward, freezing, memory
+from jaxres.training import blocks, forward, freezing, memory, optimizers
 from jaxres.training.blocks import Figures
 from jaxres.training.parallel import Block, Parallel
 
@@ -125,10 +125,15 @@ class Step:
         variables = self.initial.variables
         moving = {k: v for k, v in trees.flatten(variables).items() if self.first_steps[k] != freezing.NEVER}
         average = {key: leaf for key, leaf in moving.items() if self.settings.ema and trees.is_float(leaf)}
-        optimizer = jax.jit(self.optimizer.init)(variables["params"])
+        optimizer = optimizers.first_state(self.optimizer, variables["params"])
         folded = self.folded.variables if self.folded else ()
         scale = np.float32(_FIRST_LOSS_SCALE)
         return State(np.int32(0), variables, optimizer, average, scale, self.task.constants(), folded)
+
+    def abstract_state(self) -> State:
+        """The shapes of what `init` gives."""
+        shapes: State = self.parallel.abstract(jax.eval_shape(self.first_state))
+        return shapes
 
     def block(self, batch: Batch | Block) -> Block:
         """A host's batch as a block of one step, on its way to the devices."""
@@ -176,8 +181,8 @@ class Step:
         trained = {key: flat[key] for key in freezing.parameters(self.initial) if key not in frozen}
         grads, changed, metrics = self._accumulate(frozen, state, trained, batch)
         shared = {key: leaf for key, leaf in changed.items() if trees.is_float(leaf)}
-        grads, shared, metrics = self.parallel.mean(
-            (grads, shared, metrics | {"stop": stop.astype(jnp.float32)})
+        grads, (shared, metrics) = self.parallel.mean_in_buckets(
+            self._in_backward_order(grads), (shared, metrics | {"stop": stop.astype(jnp.float32)})
         )
         metrics["grad_norm"] = norm = self._lowering.global_norm(grads)
         if self.rate:
@@ -208,6 +213,12 @@ class Step:
         if self.precision == "float16":
             new = _rescale(state, new, jnp.isfinite(norm))
         return new._replace(step=state.step + 1), metrics
+
+    def _in_backward_order(self, grads: Flat) -> Flat:
+        if jax.device_count() == 1:
+            return grads
+        places = {path: place for place, path in enumerate(forward.layer_order(self.initial))}
+        return {key: grads[key] for key in sorted(grads, key=lambda k: -places.get(freezing.layer_of(k), -1))}
 
     def _gradients(
         self, frozen: frozenset[str], state: State, trained: Flat, changed: Flat, batch: Flat, number: Any

@@ -20,7 +20,7 @@ class Waiting:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self.busy_until: jax.Array | None = None
+        self.busy_until: Any = None
         self._watcher = concurrent.futures.ThreadPoolExecutor(1, "jaxres-watcher")
 
     def next(self, source: Iterator[Any]) -> Any:

@@ -198,3 +198,23 @@ def test_a_default_run_keeps_the_last_validations_that_it_can_afford(tiny, valid
     epochs, facts = [32, 64, 96, 128, 160], {"validated": validated}
     assert support.recipe(tiny, 1024, facts).validations == epochs[-kept:]
     assert support.recipe(tiny, 1024, facts, epochs=5).validations == epochs
+
+
+@pytest.mark.parametrize(
+    ("images", "devices", "options", "batch_size"),
+    [
+        (50_000, 8, {}, 256),
+        (1_030, 8, {}, 128),
+        (1_030, 8, {"epochs": 5}, 32),
+        (200, 8, {}, 32),
+        (10**6, 64, {}, 512),
+        (50_000, 8, {"batch_size": 64}, 64),
+    ],
+)
+def test_the_default_batch_grows_with_the_devices_while_enough_steps_are_left(
+    tiny, images, devices, options, batch_size
+):
+    one, many = (support.recipe(tiny, images, {"devices": count}, **options) for count in (1, devices))
+    assert many.batch_size == batch_size
+    assert many.steps + many.steps_per_epoch > 160  # Runs are of whole epochs.
+    assert many.lr == pytest.approx(one.lr * (batch_size / one.batch_size) ** 0.5, rel=0.05)

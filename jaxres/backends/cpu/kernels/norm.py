@@ -15,7 +15,7 @@ from jax import lax
 from jaxres.backends.cpu.kernels.code import Code, Int, Pointer, Vector
 from jaxres.backends.cpu.kernels.kernel import Kernel, parts, whole_vectors
 from jaxres.layers.lowering import Norm
-from jaxres.layers.plain import Normalized
+from jaxres.layers.plain import Normalized, over_devices
 
 _TOGETHER = 8
 """Rows that are summed in registers. Summing in three levels keeps the rounding small."""
@@ -45,9 +45,8 @@ def moments(x: jax.Array, axis: str | None) -> tuple[jax.Array, jax.Array]:
     channels, x = x.shape[-1], whole_vectors(lax.stop_gradient(x))
     sizes = _sizes(x)
     (sums,) = _moments(x, out=[(sizes["tasks"], 3, x.shape[-1])], **sizes)
-    own, var = _merged_moments(sums, out=[x.shape[-1:]] * 2, **sizes | {"tasks": 1})
-    mean = _mean(own, axis)
-    var = _mean(var + jnp.square(own - mean), axis) if axis else var
+    mean, var = _merged_moments(sums, out=[x.shape[-1:]] * 2, **sizes | {"tasks": 1})
+    mean, var = over_devices(mean, var, axis)
     return mean[:channels], var[:channels]
 
 
@@ -59,10 +58,6 @@ def batch_norm(x: jax.Array, norm: Norm, shortcut: jax.Array | None = None, relu
     padded = jax.tree.map(lambda array: whole_vectors(array.astype(jnp.float32)), arrays)
     y = _normalized(_How(relu, norm.fixed is None, norm.axis), *padded)
     return y[..., : x.shape[-1]], mean, var
-
-
-def _mean(value: jax.Array, axis: str | None) -> jax.Array:
-    return lax.pmean(value, axis) if axis else value
 
 
 def _sizes(x: jax.Array) -> dict[str, Any]:
@@ -93,7 +88,7 @@ def _backward(how: _How, saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple
     bias_grad, scale_grad = _merged_sums(sums, inverse, out=[x.shape[-1:]] * 2, **sizes | {"tasks": 1})
     grad, totals = masked if masks else grad, [bias_grad, scale_grad]
     if how.of_batch:
-        totals = list(_mean(jnp.stack(totals), how.axis)) if how.axis else totals
+        totals = list(lax.pmean(jnp.stack(totals), how.axis)) if how.axis else totals
         (x_grad,) = _gradient(grad, *saved[:5], *totals, out=[x.shape], reuse={1: 0}, relu=relu, **sizes)
     return x_grad, scale_grad, bias_grad, None, None, None if y is None else grad
 
