@@ -27,7 +27,9 @@ PACKAGES = """
 """
 BEFORE = "import google.protobuf, matplotlib, numpy, PIL.Image"  # Colab's kernel starts with these loaded.
 AFTER = "import sys; assert 'tensorflow' not in sys.modules"  # It would take the GPU's memory.
-NEIGHBOURS = {
+ENVIRONMENT = os.environ | {"PYTHONPATH": "", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "1"}
+STILL_WORKING = {
+    "jax-cuda12-plugin": "from jaxlib.plugin_support import import_from_plugin as load; assert load('cuda', '_prng')",
     "tensorflow": "import tensorflow as tf; tf.ones(2) + 1",
     "numba": "import numba; numba.njit(lambda x: x + 1)(1)",
     "opencv-python-headless": "import cv2",
@@ -60,9 +62,15 @@ def run(python: pathlib.Path, content: pathlib.Path, cells: list[str]) -> tuple[
     """Runs cells in a new kernel. Returns their output, and whether the kernel ended itself to be restarted."""
     manager, shown = KernelManager(), []
     assert manager.kernel_spec
-    manager.kernel_spec.argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    manager.start_kernel(cwd=str(content), env=environment | {"JAX_PLATFORMS": "cpu"})
+    manager.kernel_spec.argv = [
+        str(python),
+        "-Xfrozen_modules=off",
+        "-m",
+        "ipykernel_launcher",
+        "-f",
+        "{connection_file}",
+    ]
+    manager.start_kernel(cwd=str(content), env=ENVIRONMENT)
     client = manager.client()
     try:
         client.start_channels()
@@ -114,11 +122,10 @@ def main() -> None:
         flush=True,
     )
     assert len({after[name] for name in after if re.fullmatch(r"jax|jaxlib|jax-cuda.*", name)}) == 1
-    if "libtpu" in before:
-        assert after["libtpu"] != before["libtpu"]
-    for name in filter(before.__contains__, NEIGHBOURS):
-        status = subprocess.run([python, "-c", NEIGHBOURS[name]], capture_output=True, check=False).returncode
-        print(name, "no longer works" if status else "still works", flush=True)
+    assert "libtpu" not in before or after["libtpu"] != before["libtpu"]
+    for name in filter(before.__contains__, STILL_WORKING):
+        subprocess.run([python, "-c", STILL_WORKING[name]], env=ENVIRONMENT, check=True)
+        print(name, "works", flush=True)
     for name in given.notebooks:
         notebook = jupytext.read(ROOT / f"notebooks/{name}.ipynb")
         cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]

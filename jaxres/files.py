@@ -54,7 +54,7 @@ def real(path: Path) -> str:
 
 def is_fuse(path: Path) -> bool:
     """Whether the path is on a mount such as Google Drive or a bucket, which is slow and may have no locks."""
-    return _file_system(path).startswith("fuse")
+    return "fuse" in _file_system(path)
 
 
 def _file_system(path: Path) -> str:

@@ -72,7 +72,9 @@ def install():
     needs = [need for need in (None if present else source(), jax_and_plugin(before)) if need]
     if not needs:
         return
-    print("Installing", " and ".join(needs), flush=True)
+    if not present and "numba" in before:  # It shares llvmlite with jaxres, so pip must choose them together.
+        needs.append("numba")
+    print("Installing", ", ".join(needs), flush=True)
     done = subprocess.run([sys.executable, "-m", "pip", "install", *needs], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"pip failed:\n{done.stderr}")

@@ -139,6 +139,13 @@ def test_without_a_source_colab_asks_for_a_wheel(runtime, monkeypatch):
     assert runtime.calls[0][0] == str(runtime.content / WHEEL)
 
 
+def test_numba_goes_along_with_llvmlite(runtime):
+    runtime.add({"jax": FLOOR, "numba": "0.61.2"})
+    runtime.upload(WHEEL)
+    runtime.run()
+    assert runtime.calls == [[str(runtime.content / WHEEL), "numba"]]
+
+
 def test_a_failure_of_pip_is_shown(runtime):
     runtime.upload(WHEEL)
     runtime.status = 1
