@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench demo lint test test-slow peers
+.PHONY: bench check-accelerator demo lint test test-slow peers
 
 demo: $(VENV)/installed
 	$(BIN)/jaxres demo
@@ -22,6 +22,10 @@ test-slow: $(VENV)/installed-dev peers
 # Takes one to two hours on 2 cores. For less: make bench ARGS="train --models resnet18"
 bench: $(VENV)/installed peers
 	$(BIN)/python experiments/bench/run.py $(ARGS)
+
+# Checks a GPU or a TPU in under 9 minutes. It installs nothing, and takes PYTHON if that is given or VENV is missing.
+check-accelerator:
+	$(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) experiments/bench/accelerator.py $(ARGS)
 
 # The frameworks that the tests compare with. Tests that need them are skipped until this has been run.
 peers: .peers/installed

@@ -2,23 +2,34 @@
 
 import contextlib
 import json
+import pathlib
 import resource
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from worker import serve
+from worker import ROUND_SECONDS, TINY_DEPTHS, TINY_WIDTHS, serve, side_of, timed
 
 import jaxres
 from jaxres import backends
-from jaxres.training.step import Step
 
-UNTIMED, TIMED = 2, 4
+UNTIMED_ROUNDS, LONGEST_LOG, ENDLESS = 2, 100, 100_000
+
+
+class EnoughError(Exception):
+    """Ends a run from its callback."""
+
+
+def create(name: str, classes: int = 1000) -> jaxres.Model:
+    if name == "tiny":
+        return jaxres.create("resnet18", classes, depths=TINY_DEPTHS, widths=TINY_WIDTHS, size=side_of(name))
+    return jaxres.create(name, classes)
 
 
 def facts(**more: Any) -> dict[str, Any]:
@@ -34,61 +45,76 @@ def product(side: str, precision: str) -> None:
 
 
 def train(name: str, batch: str, precision: str) -> None:
-    model = jaxres.create(name)
-    step = jaxres.make_step(model, optax.sgd(0.01, 0.9), precision=precision)
-    state, images, labels = step.init(), jnp.asarray(_images(model, int(batch))), jnp.arange(int(batch))
-
-    def update() -> Any:
-        nonlocal state
-        state, _ = step(state, images, labels)
-        return state
-
+    model = create(name)
+    update = _updater(model, _images(model, int(batch)), precision)
     serve(update, jax.block_until_ready, lambda: facts(macs=model.macs))
 
 
 def infer(name: str, batch: str, precision: str) -> None:
-    model = jaxres.create(name)
+    model = create(name)
     images = jnp.asarray(_images(model, int(batch)))
     serve(lambda: model(images, precision), jax.block_until_ready, lambda: facts(macs=model.macs))
 
 
-def loop(name: str, batch: str, folder: str, rounds: str) -> None:
-    """Prints the seconds of a step in `finetune`, which decodes JPEG files without a cache, and of it alone.
+def loop(name: str, batch: str, data: str, rounds: str, precision: str = "auto") -> None:
+    """Prints the seconds of a step in `jaxres.train`, and of the step alone before and after that run.
 
-    They take turns. Each turn begins untimed, until the loader has used up its lead, or has come to rest.
+    `data` is a folder with train and val, which is read without a cache, or a number of 32 px images to draw
+    and hold in memory. The run's first rounds are untimed, so that the loader uses up its lead.
     """
-    found: dict[str, list[float]] = {"loop": [], "bare": []}
-    starts: list[float] = []
+    options: dict[str, Any] = {"batch_size": int(batch), "precision": precision, "optimizer": "sgd"}
+    if data.isdigit():
+        pixels, labels = _pixels(int(data), 32), np.arange(int(data)) % 10
+        source: Any = (pixels, labels)
+        model = create(name, 10)
+        options |= {"pad": 4, "val": (255 - pixels[:10], labels[:10])}
+    else:
+        source, model = (
+            data,
+            create(name, sum(path.is_dir() for path in pathlib.Path(data, "train").iterdir())),
+        )
+        options |= {"cache_gb": 0}
+    update = _updater(model, _pixels(int(batch), side_of(name)), precision)
+    first = [timed(update, jax.block_until_ready, 2) for _ in range(2)][-1]
+    count = max(round(ROUND_SECONDS / first), 1)
+    bare = [timed(update, jax.block_until_ready, count) for _ in range(int(rounds) // 2)]
+    marks: list[tuple[float, int]] = []
 
-    update = Step.update
+    def mark(record: dict[str, Any]) -> None:
+        """A record holds a step's loss, so that step has ended."""
+        if not marks or time.perf_counter() - marks[-1][0] >= ROUND_SECONDS:
+            marks.append((time.perf_counter(), record["step"]))
+        if len(marks) > UNTIMED_ROUNDS + int(rounds):
+            raise EnoughError
 
-    def alone(step: Step, count: int, state: Any, *inputs: Any) -> Any:
-        for _ in range(count):
-            state, metrics = update(step, state, *inputs)
-            backends.wait_on_cpu(metrics)
-        return jax.block_until_ready(state)
+    options |= {"max_steps": ENDLESS, "validate_every": ENDLESS, "log_every": min(count, LONGEST_LOG)}
+    with tempfile.TemporaryDirectory() as out, contextlib.suppress(EnoughError):
+        jaxres.train(source, model, out=out, callback=mark, quiet=True, **options)
+    timed(update, jax.block_until_ready, 1)
+    bare += [timed(update, jax.block_until_ready, count) for _ in range(int(rounds) - len(bare))]
+    seconds, steps = np.diff(marks[UNTIMED_ROUNDS:][: int(rounds) + 1], axis=0).T
+    print(json.dumps({"loop": list(seconds / steps), "bare": bare}))
 
-    def by_turns(step: Step, state: Any, *inputs: Any) -> Any:
-        starts.append(time.perf_counter())
-        if len(starts) > UNTIMED + TIMED:
-            found["loop"].append((starts[-1] - starts[UNTIMED]) / TIMED)
-            starts.clear()
-            state = alone(step, 1, state, *inputs)
-            began = time.perf_counter()
-            state = alone(step, TIMED, state, *inputs)
-            found["bare"].append((time.perf_counter() - began) / TIMED)
-            if len(found["bare"]) == int(rounds):
-                raise InterruptedError
-        return update(step, state, *inputs)
 
-    options: dict[str, Any] = {"size": 224, "batch_size": int(batch), "cache_gb": 0, "validate_every": 10**6}
-    with mock.patch.object(Step, "update", by_turns), contextlib.suppress(InterruptedError):
-        jaxres.finetune(f"timm/{name}.a1_in1k", folder, out="loop", quiet=True, **options)
-    print(json.dumps(found))
+def _updater(model: jaxres.Model, images: np.ndarray, precision: str) -> Callable[[], Any]:
+    """Each call begins a step of SGD on these images, which stay on the device."""
+    step = jaxres.make_step(model, optax.sgd(0.01, 0.9), precision=precision)
+    state, batch = step.init(), jax.device_put((images, np.arange(len(images)) % model.num_classes))
+
+    def update() -> Any:
+        nonlocal state
+        state, _ = step(state, *batch)
+        return state
+
+    return update
+
+
+def _pixels(count: int, side: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 256, (count, side, side, 3), np.uint8)
 
 
 def _images(model: jaxres.Model, count: int) -> np.ndarray:
-    return model.preprocess(np.random.default_rng(0).integers(0, 256, (count, 224, 224, 3), np.uint8))
+    return model.preprocess(_pixels(count, model.preprocessing.size[0]))
 
 
 if __name__ == "__main__":

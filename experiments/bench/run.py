@@ -80,6 +80,13 @@ def compared(measure: str, unit: str, ours: list[float], peer: list[float], **mo
     return {"measure": measure, "unit": unit, **sides, **more}
 
 
+def loop_over_step(model: str, batch: int, data: str, rounds: int, precision: str = "auto") -> Row:
+    """The speed of a real run over that of its step alone. `data` is as for `ours.loop`."""
+    found = json.loads(whole([*OURS, "loop", model, str(batch), data, str(rounds), precision])[1])
+    speeds = ([batch / seconds for seconds in found[key]] for key in ("loop", "bare"))
+    return compared(f"loop {model}, over the bare step", "images/s", *speeds)
+
+
 class Bench:
     """Each public method is a part, and gives its rows."""
 
@@ -108,12 +115,7 @@ class Bench:
 
     def loop(self) -> Iterator[Row]:
         for model in self.models:
-            batch = BATCHES[self.platform][model]
-            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                arguments = [model, str(batch), self._photos(), str(self.rounds)]
-                found = json.loads(whole([*OURS, "loop", *arguments])[1])
-            speeds = ([batch / seconds for seconds in found[key]] for key in ("loop", "bare"))
-            yield compared(f"loop {model}, over the bare step", "images/s", *speeds)
+            yield loop_over_step(model, BATCHES[self.platform][model], self._photos(), self.rounds)
 
     def predict(self) -> Iterator[Row]:
         photo = str(next(pathlib.Path(self._photos()).glob("val/*/*")))
