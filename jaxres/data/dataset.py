@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from jaxres import files
 from jaxres.data.augment import Augmentation
 from jaxres.data.images import Stored
-from jaxres.data.reader import Budget, Reader
+from jaxres.data.reader import Reader
 from jaxres.preprocessing import Preprocessing
 
 _SAMPLED = 32
@@ -58,8 +57,8 @@ class Dataset:
         """Whether a crop or a flip could change a label, as it changes a size, a place or an angle."""
         return False
 
-    def target(self, index: int) -> Any:
-        """An image's label as a batch holds it: an array, or a dict of them."""
+    def target(self, index: Any) -> Any:
+        """The label of an image, or of an array of them, as a batch holds it: an array, or a dict of them."""
         return self.labels[index]
 
     def missing_target(self) -> Any:
@@ -70,7 +69,7 @@ class Dataset:
         """A batch of labels, without reading an image: one of each stratum, then others from all over the set."""
         firsts = np.unique(self.strata(), return_index=True)[1]
         indices = [*firsts, *np.linspace(0, len(self) - 1, _SAMPLED, dtype=int)]
-        return jax.tree.map(lambda *rows: np.stack(rows), *map(self.target, indices[:_MOST_SAMPLED]))
+        return self.target(np.array(indices[:_MOST_SAMPLED]))
 
     def take(self, chosen: np.ndarray) -> Self:
         """The images for which a boolean mask is true."""
@@ -103,15 +102,8 @@ class Dataset:
     def check_readable(self, readable: Self) -> None:
         """Says what is lost if only these of its images can be read."""
 
-    def reader(
-        self,
-        preprocessing: Preprocessing,
-        budget: Budget | None = None,
-        augmentation: Augmentation | None = None,
-    ) -> Reader:
+    def reader(self, preprocessing: Preprocessing, augmentation: Augmentation | None = None) -> Reader:
         """What decodes the images: for scoring, or for this augmentation."""
         if augmentation is None:
-            return Reader(self.fetch, preprocessing, None, budget)
-        return Reader(
-            self.fetch, preprocessing.replace(size=augmentation.size), augmentation.short_side, budget
-        )
+            return Reader(self.fetch, preprocessing)
+        return Reader(self.fetch, preprocessing.replace(size=augmentation.size), augmentation.short_side)

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxres.data import account, copies, holdout, images, lineage
 from jaxres.data.dataset import Dataset
-from jaxres.data.hashes import Hasher, Hashes, digest
+from jaxres.data.hashes import Hasher, Hashes
+from jaxres.data.images import digest
 from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
 from jaxres.data.split import Part, Split, rows_of

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from PIL import Image
 from jaxres import console
 from jaxres.data import images, loader
 from jaxres.data.dataset import Dataset
+from jaxres.data.images import digest
 from jaxres.errors import JaxresError
 
 _SIDE, _FREQUENCIES, _THUMBNAIL = 32, 16, 8
@@ -22,12 +22,6 @@ _FILES_A_TASK = 16
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 LOOKS = np.dtype([("bits", np.uint8, _FREQUENCIES**2 // 8), ("thumbnail", np.uint8, 3 * _THUMBNAIL**2)])
 """The signs of an image's lowest DCT coefficients, and its colours at 8x8."""
-
-
-def digest(image: images.Stored) -> int:
-    """64 bits of the SHA-1 of a file, or of the pixels of an image in memory. It is never 0."""
-    contents = image if isinstance(image, bytes) else np.asarray(image).tobytes()
-    return int.from_bytes(hashlib.sha1(contents, usedforsecurity=False).digest()[:8], "little") or 1
 
 
 def looks(pixels: np.ndarray) -> bytes:

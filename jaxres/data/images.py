@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import io
 import math
 import os
@@ -62,6 +63,12 @@ class Files:
         if "://" in name or name.startswith("~/"):
             return os.path.expanduser(name)
         return posixpath.join(self.root, name)
+
+
+def digest(*parts: Stored) -> int:
+    """64 bits of the SHA-1 of a file, or of the pixels of an image in memory, with any mask. It is never 0."""
+    contents = b"".join([own if isinstance(own, bytes) else np.asarray(own).tobytes() for own in parts])
+    return int.from_bytes(hashlib.sha1(contents, usedforsecurity=False).digest()[:8], "little") or 1
 
 
 def is_named(name: str) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxres.data.hashes import Hashes, digest
+from jaxres.data.hashes import Hashes
+from jaxres.data.images import digest
 
 _NAMES_AT_ONCE = 16384
 _LOWEST, _KEYS_OF_LOOKS, _BITS_A_KEY = 11, 16, 48

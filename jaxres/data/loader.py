@@ -1,26 +1,25 @@
-"""Batches. A training batch is a function of the seed and the step, so resuming needs no replay."""
+"""Reading images on threads, and batches to score."""
 
 import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
-import os
-from collections.abc import Callable, Generator
-from typing import Any
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxres.data.augment import Augmentation
+from jaxres import limits
 from jaxres.data.dataset import Dataset
 from jaxres.data.reader import Reader
-from jaxres.errors import JaxresError
 
 Batch = dict[str, Any]
 """`image` and `label`, with a row for each example. A batch to score also has `weight`."""
-_MOST_BROKEN_IN_A_ROW = 1000
-_MOST_THREADS = 32
+Item = TypeVar("Item")
+_MOST_THREADS = 64
+_IMAGES_A_TASK = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,100 +28,74 @@ class Shard:
 
     Attributes:
         host: its number among `hosts`. Each reads its own consecutive part of every batch.
-        workers: decoding threads; by default one for each core, up to 32.
+        workers: decoding threads; by default one for each core, up to 64.
     """
 
     host: int = 0
     hosts: int = 1
     workers: int | None = None
 
-    def place(self, item: int, batch_size: int) -> int:
-        """Where this host's `item`-th image stands among those of all hosts."""
-        own = batch_size // self.hosts
-        return item // own * batch_size + self.host * own + item % own
+    @property
+    def threads(self) -> int:
+        """How many decode."""
+        return self.workers or min(limits.cores(), _MOST_THREADS)
 
 
 def parallel(
-    function: Callable[[int], Any], items: range, workers: int | None = None, ahead: int = 64
+    function: Callable[[int], Any], items: Sequence[int], workers: int | None = None
 ) -> Generator[Any]:
-    """`map` on threads, in order. Pillow releases the interpreter's lock, and threads need no fork."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = workers or min(cores, _MOST_THREADS)
-    pool = concurrent.futures.ThreadPoolExecutor(threads, "jaxres-loader")
-    begun: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+    """`map` on threads, in order. Decoders release the interpreter's lock, and threads need no fork."""
+    threads = Shard(workers=workers).threads
+    size = min(_IMAGES_A_TASK, len(items) // threads + 1)
+
+    def some(start: int) -> list[Any]:
+        return [function(item) for item in items[start : start + size]]
+
+    with pool(threads) as executor:
+        tasks = (executor.submit(some, start) for start in range(0, len(items), size))
+        for task in ahead(tasks, 2 * threads):
+            yield from task.result()
+
+
+@contextlib.contextmanager
+def pool(threads: int) -> Iterator[concurrent.futures.Executor]:
+    """Threads whose waiting tasks are dropped when the block ends."""
+    executor = concurrent.futures.ThreadPoolExecutor(threads, "jaxres-loader")
     try:
-        for item in items:
-            begun.append(pool.submit(function, item))
-            if len(begun) > max(ahead, threads):
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
+        yield executor
     finally:
-        pool.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)
 
 
-def training_batches(
-    dataset: Dataset,
-    reader: Reader,
-    augmentation: Augmentation,
-    batch_size: int,
-    batches: range,
-    seed: int,
-    shard: Shard,
-    balance: bool = False,
-) -> Generator[Batch]:
-    """This host's part of the given batches of an endless stream, in which each epoch is shuffled anew.
-
-    No batch is short: one may span two epochs. The next image stands in for one that is broken.
-    With `balance`, an epoch has as many images as the set, but equally many of each class.
-    """
-    weights = dataset.balancing_weights() if balance else None
-
-    @functools.lru_cache(maxsize=4)
-    def order(epoch: int) -> np.ndarray:
-        rng = np.random.default_rng([seed, 0, epoch])
-        shuffled = rng.permutation(len(dataset))
-        if weights is None:
-            return shuffled
-        # Evenly spaced draws repeat no image more often than its class needs.
-        ends = np.cumsum(weights[shuffled])
-        draws = (np.arange(len(dataset)) + rng.random()) * (ends[-1] / len(dataset))
-        return rng.permutation(shuffled[np.searchsorted(ends[:-1], draws, "right")])
-
-    def example(position: int) -> dict[str, Any]:
-        for candidate in range(position, position + _MOST_BROKEN_IN_A_ROW):
-            index = order(candidate // len(dataset))[candidate % len(dataset)]
-            if (pixels := reader(dataset.names[index])) is not None:
-                rng = np.random.default_rng([seed, 1, position])
-                return reader.example(augmentation(pixels, reader.preprocessing, rng), dataset.target(index))
-        raise JaxresError(f"The images of {dataset.origin} can no longer be read. Check that it is mounted.")
-
-    return _batched(example, batches, batch_size, reader, shard)
+def ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """The same items, each of which is made `count` items before it is given."""
+    made: collections.deque[Item] = collections.deque()
+    for item in items:
+        made.append(item)
+        if len(made) > count:
+            yield made.popleft()
+    while made:
+        yield made.popleft()
 
 
 def evaluation_batches(dataset: Dataset, reader: Reader, batch_size: int, shard: Shard) -> Generator[Batch]:
-    """Every image once, in order. Broken images and the last batch's padding have weight 0."""
+    """This host's part of every image once, in order. Broken images and the last batch's padding have weight 0."""
+    places = np.arange(-(-len(dataset) // batch_size) * batch_size).reshape(
+        -1, shard.hosts, batch_size // shard.hosts
+    )
 
     def example(index: int) -> dict[str, Any]:
         name = dataset.names[index] if index < len(dataset) else None
         return reader.scored(name, dataset.target(index % len(dataset)))
 
-    return _batched(example, range(-(-len(dataset) // batch_size)), batch_size, reader, shard)
+    with contextlib.closing(
+        parallel(example, places[:, shard.host].ravel().tolist(), shard.workers)
+    ) as examples:
+        while rows := list(itertools.islice(examples, places.shape[2])):
+            reader.report()
+            yield jax.tree.map(lambda *parts: np.stack(parts), *rows)
 
 
 def joined(batches: list[Batch]) -> Batch:
     """Several batches as one."""
     return batches[0] if len(batches) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-
-
-def _batched(
-    example: Callable[[int], dict[str, Any]], batches: range, batch_size: int, reader: Reader, shard: Shard
-) -> Generator[Batch]:
-    own = batch_size // shard.hosts
-    items = range(batches.start * own, batches.stop * own)
-    examples = parallel(lambda item: example(shard.place(item, batch_size)), items, shard.workers, 2 * own)
-    with contextlib.closing(examples):
-        for _ in batches:
-            rows = [next(examples) for _ in range(own)]
-            reader.report()
-            yield jax.tree.map(lambda *parts: np.stack(parts), *rows)

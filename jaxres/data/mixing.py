@@ -1,9 +1,14 @@
 """Mixup and CutMix, between the neighbours of a shuffled batch."""
 
 import dataclasses
-import math
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxres.data import draws
+from jaxres.data.augment import within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,26 +24,25 @@ class Mixing:
     def __bool__(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
-    def __call__(self, batch: dict[str, np.ndarray], seed: int, position: int) -> dict[str, np.ndarray]:
-        """Adds each image's `partner` label and its own `share`. The batch starts at an even `position`."""
-        images, shares = batch["image"].copy(), np.empty(len(batch["image"]), np.float32)
-        for first in range(0, len(images), 2):
-            rng = np.random.default_rng([seed, 2, position + first])
-            cut = self.cutmix and (not self.mixup or rng.random() < 0.5)
-            pair = images[first : first + 2]
-            shares[first : first + 2] = self._cut(pair, rng) if cut else self._blend(pair, rng)
-        partners = batch["label"][np.arange(len(images)) ^ 1]
-        return batch | {"image": images, "partner": partners, "share": shares}
+    def draw(self, seed: int, positions: np.ndarray, size: tuple[int, int]) -> dict[str, np.ndarray]:
+        """For each image: the `box` that its partner takes, its `blend` outside it, and its `share` of the whole."""
+        from scipy import special  # It is slow to import.
 
-    def _blend(self, pair: np.ndarray, rng: np.random.Generator) -> float:
-        share = rng.beta(self.mixup, self.mixup)
-        blend = np.float32(share) * pair + np.float32(1 - share) * pair[::-1]
-        pair[:] = np.round(blend) if pair.dtype == np.uint8 else blend
-        return share
+        uniform = draws.uniform(seed, draws.Use.MIX, positions // 2, 4)
+        cut = uniform[0] < bool(self.cutmix) / (1 + bool(self.mixup))
+        alphas = np.where(cut, self.cutmix, self.mixup)
+        own = special.betaincinv(alphas, alphas, uniform[1])
+        centres, halves = (
+            (uniform[2:].T * size).astype(int),
+            np.round(np.outer(np.sqrt(1 - own) * cut, size) / 2),
+        )
+        box = np.stack([centres - halves, centres + halves], 1).clip(0, size).astype(np.int32)
+        blend = np.where(cut, 1, own)
+        return {"box": box, "blend": blend, "share": blend - (box[:, 1] - box[:, 0]).prod(1) / np.prod(size)}
 
-    def _cut(self, pair: np.ndarray, rng: np.random.Generator) -> float:
-        side = math.sqrt(1 - rng.beta(self.cutmix, self.cutmix))
-        centres = [(rng.integers(length), round(length * side / 2)) for length in pair.shape[1:3]]
-        rows, columns = (slice(max(centre - half, 0), centre + half) for centre, half in centres)
-        pair[:, rows, columns] = pair[::-1, rows, columns].copy()
-        return float(1 - pair[:, rows, columns].size / pair.size)
+    def __call__(self, pixels: jax.Array, partner: jax.Array, drawn: dict[str, Any]) -> jax.Array:
+        """One image, of pixels or of normalised floats, mixed with another."""
+        if self.mixup:
+            blend = drawn["blend"] * pixels + (1 - drawn["blend"]) * partner
+            pixels = (jnp.round(blend) if pixels.dtype == np.uint8 else blend).astype(pixels.dtype)
+        return jnp.where(within(drawn["box"], pixels), partner, pixels)

@@ -1,16 +1,24 @@
-"""Reading a set's images as a model takes them, with a cache and a record of the broken ones."""
+"""Reading a set's images as a model takes them, with their caches and a record of the broken ones."""
 
+import functools
+import hashlib
 import threading
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import PIL
+import simplejpeg
 
 from jaxres import console
-from jaxres.data import images
+from jaxres.backends.cpu.kernels import machine
+from jaxres.data import cropping, images, jpeg
+from jaxres.data.disk_cache import DiskCache
 from jaxres.errors import JaxresError
-from jaxres.preprocessing import Preprocessing
+from jaxres.preprocessing import GEOMETRY, RANGE, Preprocessing
+from jaxres.version import __version__
 
 _MOST_NAMED = 20
 
@@ -23,6 +31,8 @@ class Budget:
 
     def take(self, size: int) -> bool:
         """Reserves this many bytes, if they are left."""
+        if size > self._left:
+            return False
         with self._lock:
             granted = size <= self._left
             self._left -= size * granted
@@ -30,10 +40,13 @@ class Budget:
 
 
 class Reader:
-    """Gives decoded images by name, from any thread. What it returns never depends on the cache.
+    """Gives decoded images by name, from any thread. What it returns never depends on a cache.
 
     Attributes:
         broken: why each image that could not be read so far was skipped.
+        budget: the memory that it may keep images in.
+        disk: where it keeps them first.
+        reads_files: whether it has decoded a file, and not only taken images from memory.
     """
 
     def __init__(
@@ -41,32 +54,58 @@ class Reader:
         fetch: Callable[[str], images.Stored],
         preprocessing: Preprocessing,
         short_side: int | None = None,
-        budget: Budget | None = None,
     ) -> None:
         """With `short_side`, larger images are reduced to it for training; without, fitted for evaluation."""
-        self.preprocessing, self.broken = preprocessing, dict[str, str]()
-        self._fetch, self._short_side, self._budget = fetch, short_side, budget or Budget(0)
-        self._cache: dict[str, np.ndarray] = {}
-        self._reported = 0
+        self.preprocessing, self.broken, self.budget = preprocessing, dict[str, str](), Budget(0)
+        self.disk: DiskCache | None = None
+        self._fetch, self._short_side, self._reported, self.reads_files = fetch, short_side, 0, False
+        self._memory: dict[str, np.ndarray] = {}
+        self._keys: dict[str, int] = {}
 
     def __call__(self, name: str) -> np.ndarray | None:
         """The image as uint8 with the model's bands, or None if it is broken."""
-        return self._cache[name] if name in self._cache else self.inspect(name)[0]
+        if (pixels := self._memory.get(name)) is not None:
+            return pixels
+        if self.disk and name in self._keys and (found := self.disk.read(self._keys[name])):
+            return found[0]
+        return self.inspect(name, checksum=False)[0]
 
-    def inspect(self, name: str) -> tuple[np.ndarray | None, int, int]:
-        """Reads the file. Returns the image, the file's CRC-32, and the short side as decoded."""
+    def inspect(self, name: str, checksum: bool = True) -> tuple[np.ndarray | None, int, int]:
+        """Reads the file. Returns the image, the file's CRC-32 if it is asked for, and the short side as decoded."""
         try:
-            pixels, checksum, side = self._read(name)
+            stored = self._stored(name)
+            is_file = isinstance(stored[0], bytes)
+            self.reads_files |= is_file
+            if disk := self.disk if is_file else None:
+                self._keys[name] = key = images.digest(*stored)
+                if found := disk.read(key):
+                    return found[0], found[1].checksum, found[1].side
+            began = time.perf_counter()
+            pixels, side, contents = self._read(name, *stored)
         except images.BadImageError as error:
             self.broken[name] = error.reason
             return None, 0, 0
-        if name not in self._cache and self._budget.take(pixels.nbytes):
-            self._cache[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
-        return pixels, checksum, side
+        seconds, crc = time.perf_counter() - began, _crc(contents) if checksum or disk else 0
+        is_kept = name in self._memory or (disk and disk.write(key, pixels, crc, side, seconds))
+        if not is_kept and self.budget.take(pixels.nbytes):
+            self._memory[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
+        return pixels, crc, side
 
-    def example(self, pixels: np.ndarray, label: Any) -> dict[str, Any]:
-        """A row of a training batch, from what was read and augmented."""
-        return {"image": pixels, "label": label}
+    def settings(self) -> str:
+        """A digest of all that decides an image's pixels, beside its file."""
+        fields = [getattr(self.preprocessing, name) for name in (*GEOMETRY, *RANGE, "channels", "bands")]
+        code = [
+            type(self).__name__,
+            __version__,
+            PIL.__version__,
+            simplejpeg.__version__,
+            bool(machine.vectors()),
+        ]
+        return hashlib.sha256(repr([self._short_side, fields, code]).encode()).hexdigest()
+
+    def forget(self) -> None:
+        """Frees the images in memory, as the devices now hold them."""
+        self._memory, self.budget = {}, Budget(0)
 
     def scored(self, name: str | None, label: Any) -> dict[str, Any]:
         """A row of a batch to score. A broken image, or none, has weight 0."""
@@ -76,6 +115,8 @@ class Reader:
 
     def report(self) -> None:
         """Names the images that were found broken since the last call."""
+        if len(self.broken) == self._reported:
+            return
         found = list(self.broken.items())
         for name, reason in sorted(found[self._reported : _MOST_NAMED]):
             console.say(f"Skipping {name}: {reason}.")
@@ -86,15 +127,28 @@ class Reader:
     def _blank(self) -> np.ndarray:
         return np.zeros((*self.preprocessing.size, self.preprocessing.bands), np.uint8)
 
-    def _read(self, name: str) -> tuple[np.ndarray, int, int]:
-        data = self._fetch(name)
+    def _stored(self, name: str) -> tuple[Any, ...]:
+        """What the image is made from."""
+        return (self._fetch(name),)
+
+    def _read(self, name: str, *stored: Any) -> tuple[np.ndarray, int, list[Any]]:
+        """The image, its short side as decoded, and the contents that identify it."""
+        (data,) = stored
         decoded = self._decode(data, name)
-        checksum = zlib.crc32(data if isinstance(data, bytes) else decoded.tobytes())
-        return self._prepare(decoded, name), checksum, min(decoded.shape[:2])
+        return (
+            self._prepare(decoded, name),
+            min(decoded.shape[:2]),
+            [data if isinstance(data, bytes) else decoded],
+        )
 
     def _decode(self, data: images.Stored, name: str) -> np.ndarray:
         raw, within = self.preprocessing.channels == "raw", self.preprocessing.pixel_range
-        return images.decode(data, name, raw, self._short_side, within)
+        pixels = (
+            jpeg.decode(data, self._short_side)
+            if self._short_side and isinstance(data, bytes) and not raw
+            else None
+        )
+        return images.decode(data, name, raw, self._short_side, within) if pixels is None else pixels
 
     def _prepare(self, pixels: np.ndarray, name: str) -> np.ndarray:
         try:
@@ -106,4 +160,10 @@ class Reader:
         scale = self._short_side / min(pixels.shape[:2])
         if scale > 0.75:
             return pixels
-        return self.preprocessing.resize(pixels, (round(len(pixels) * scale), round(pixels.shape[1] * scale)))
+        size = (round(len(pixels) * scale), round(pixels.shape[1] * scale))
+        return cropping.resized(pixels, size, self.preprocessing)
+
+
+def _crc(contents: list[Any]) -> int:
+    whole = (own if isinstance(own, bytes) else own.tobytes() for own in contents)
+    return functools.reduce(lambda crc, own: zlib.crc32(own, crc), whole, 0)

@@ -1,39 +1,40 @@
-"""Reading a run's images before it starts, and giving it its batches."""
+"""Reading a run's images before it starts, choosing where they are kept, and giving it its batches."""
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 from jaxres import console
-from jaxres.data import dividing, loader, passes
+from jaxres.data import cropping, dividing, loader, passes
 from jaxres.data.augment import Augmentation
 from jaxres.data.dataset import Dataset
-from jaxres.data.loader import Batch, Shard
-from jaxres.data.mask_reader import JointAugmentation
+from jaxres.data.draws import Order
+from jaxres.data.loader import Shard
 from jaxres.data.mixing import Mixing
-from jaxres.data.reader import Budget, Reader
+from jaxres.data.reader import Reader
 from jaxres.data.sources.streams import Stream
 from jaxres.data.split import Split
+from jaxres.feeding import streamed
+from jaxres.feeding.batching import Batching
+from jaxres.feeding.resident import Resident
 from jaxres.preprocessing import Preprocessing
 from jaxres.recipes.options import Running
 from jaxres.recipes.recipe import Phase, Recipe
-from jaxres.runs import hosts, identity
-from jaxres.training.parallel import Block, Parallel
+from jaxres.runs import hosts, identity, keeping
+from jaxres.training.parallel import Block
 
 _MOST_CHECKED = 20_000
 _SAMPLED = 100
-_MOST_CACHE_BYTES = 8e9
 
 
 class Feed:
-    """A run's data, without the images that were found broken.
+    """A run's data. Once `read_all` has run, it is without the images that were found broken.
 
     Attributes:
         train: what is trained on.
@@ -44,28 +45,28 @@ class Feed:
     """
 
     def __init__(self, split: Split, preprocessing: Preprocessing, recipe: Recipe, running: Running) -> None:
-        train, val, self._preprocessing = split.train, split.val.data, preprocessing
+        train, val = split.train, split.val.data
+        self.train, self._val, self._preprocessing = train, val, preprocessing
         self._most_checked = _SAMPLED if split.is_large else _MOST_CHECKED
         self._shard = Shard(jax.process_index(), jax.process_count(), running.workers)
-        free = min(psutil.virtual_memory().available / 4, _MOST_CACHE_BYTES)
-        budget = Budget(free if running.cache_gb is None else running.cache_gb * 1e9)
-        self.train, self.short_side, self.broken = train, math.inf, dict[str, str]()
-
-        if not isinstance(train, Stream):
-            self._reader = train.reader(preprocessing, budget, _augmentation(recipe, recipe.train_size))
-            self.broken = self._reader.broken
-            sides = [self._reader.inspect(name)[2] for name in train.names[:: len(train) // 16 + 1]]
-            self.short_side = float(np.median([side for side in sides if side] or [math.inf]))
+        self.short_side, self.broken, self._cache_gb = math.inf, dict[str, str](), running.cache_gb
+        self._batchings: dict[Batching, Batching] = {}
+        self._resident: Resident | None = None
+        self._samples: dict[str, keeping.Sample] = {}
         if isinstance(val, Stream):
             self.validation = passes.over_stream(val, preprocessing)
         else:
-            self._val_reader = val.reader(preprocessing, budget)
-            self.validation = passes.over_dataset(val, self._val_reader)
-        self._val = val
+            self._samples["validation"] = keeping.Sample.of(val, val.reader(preprocessing), self._shard)
+            self.validation = passes.over_dataset(val, self._samples["validation"].reader)
+        if not isinstance(train, Stream):
+            self._reader = train.reader(preprocessing, _augmentation(recipe, recipe.train_size))
+            self._samples["training"] = sample = keeping.Sample.of(train, self._reader, self._shard)
+            self.broken, self.short_side = self._reader.broken, sample.short_side
 
     def read_all(self) -> None:
         """Decodes the images into the caches. Until then, all count as readable and `short_side` is a sample's."""
         train, val = self.train, self._val
+        keeping.give_caches(self._samples, self._cache_gb)
         if isinstance(train, Stream):
             digest = identity.digest(hosts.gather(identity.digest(train.first.values())))
         else:
@@ -79,59 +80,95 @@ class Feed:
         if isinstance(val, Stream):
             val_digest = identity.digest(array for batch in val.once() for array in batch.values())
         else:
-            readable, val_digest, _ = self._check(val, self._val_reader)
-            self.validation = passes.over_dataset(readable, self._val_reader)
+            reader = self._samples["validation"].reader
+            readable, val_digest, _ = self._check(val, reader)
+            self.validation = passes.over_dataset(readable, reader)
         self.digests = {"training data": digest, "validation data": val_digest}
-
-    def place(self, reserved: int) -> int:
-        """Moves the training images to the devices if they fit beside the bytes that the programs need on each.
-
-        Every host must call it. Returns the bytes that are then left on each device for validation images.
-        """
-        return 0
-
-    def shapes(self, recipe: Recipe, phase: Phase, steps_per_call: int) -> Any:
-        """Those of the arrays of a phase's blocks."""
-        with contextlib.closing(self.blocks(recipe, phase, range(1), steps_per_call)) as blocks:
-            arrays = next(blocks).arrays
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays)
-
-    def blocks(self, recipe: Recipe, phase: Phase, steps: range, steps_per_call: int) -> Generator[Block]:
-        """The batches of these steps, on the devices."""
-        parallel = Parallel()
-        with contextlib.closing(self.batches(recipe, phase, steps)) as batches:
-            while some := list(itertools.islice(batches, steps_per_call)):
-                rows = loader.joined(some + some[-1:] * (steps_per_call - len(some)))
-                yield Block(
-                    parallel.place(parallel.shard_steps(rows, steps_per_call, recipe.accumulate)), len(some)
-                )
 
     def read(self, name: str) -> np.ndarray | None:
         """A training image before its augmentation, or None if it is broken."""
         return self._reader(name)
 
-    def batches(self, recipe: Recipe, phase: Phase, steps: range) -> Generator[Batch]:
-        """This host's images for each of these steps. A stream may end before they do."""
-        numbers = range(steps.start * recipe.accumulate, steps.stop * recipe.accumulate)
-        size, shard, mixing = recipe.batch_size, self._shard, Mixing(recipe.mixup, recipe.cutmix)
-        own, parts = size // shard.hosts, []
+    def shapes(self, recipe: Recipe, phase: Phase, steps_per_call: int) -> Any:
+        """Those of the arrays of a phase's blocks."""
+        batching = self._of(recipe, phase, steps_per_call)
+        batch, drawn = self._abstract(batching)
+        found = jax.eval_shape(batching.change, batch, drawn) if drawn else batch
+        sharding = batching.parallel.sharding()
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), found)
+
+    def compilations(self, recipe: Recipe, steps_per_call: int) -> list[Callable[[], None]]:
+        """What can be compiled ahead of the first block."""
+
+        def changes(batching: Batching) -> None:
+            batch, drawn = self._abstract(batching)
+            if drawn:
+                batching.change.lower(batch, drawn).compile()
+
+        batchings = {self._of(recipe, phase, steps_per_call) for phase in recipe.phases}
+        return [cropping.prepare, *(functools.partial(changes, own) for own in batchings)]
+
+    def place(self, recipe: Recipe, steps_per_call: int, reserved: int) -> int:
+        """Moves the training images to the devices if they fit beside the bytes that the programs need on each.
+
+        Every host must call it. Returns the bytes that are then left on each device for validation images.
+        """
+        batching = self._of(recipe, recipe.phases[-1], steps_per_call)
+        room = keeping.device_room(reserved, batching, self._cache_gb)
+        if isinstance(self.train, Stream) or recipe.steps * recipe.accumulate * recipe.batch_size < len(
+            self.train
+        ):
+            return room
+        sample = dataclasses.replace(self._samples["training"], dataset=self.train)
+        self._resident, taken = keeping.on_devices(sample, self._order(recipe), batching, room)
+        return room - taken
+
+    def blocks(self, recipe: Recipe, phase: Phase, steps: range, steps_per_call: int) -> Generator[Block]:
+        """This host's batches of these steps, on the devices. A stream may end before they do."""
+        batching = self._of(recipe, phase, steps_per_call)
         if isinstance(self.train, Stream):
-            source = self.train.rebatched(own, self._preprocessing, repeat=True)
-            skipped = numbers.start  # The only way to a later batch is through the earlier ones.
-        else:
-            augmentation, skipped = _augmentation(recipe, phase.size or recipe.train_size), 0
-            source = loader.training_batches(
-                self.train, self._reader, augmentation, size, numbers, recipe.seed, shard, recipe.balance
+            return streamed.of_batches(self.train, batching, steps)
+        source = self._resident or streamed.Streamed(self.train, self._reader, self._order(recipe))
+        return source.blocks(batching, steps)
+
+    def first_images(self, recipe: Recipe, steps: range) -> np.ndarray:
+        """This host's of these steps of the first phase, in their order."""
+        with contextlib.closing(self.blocks(recipe, recipe.phases[0], steps, 1)) as blocks:
+            images = np.concatenate(
+                [np.moveaxis(np.asarray(block.arrays["image"]), 0, 2) for block in blocks]
             )
-        with contextlib.closing(source):
-            for number, batch in zip(numbers, itertools.islice(source, skipped, None), strict=False):
-                if len(batch["image"]) == own:
-                    parts.append(
-                        mixing(batch, recipe.seed, shard.place(number * own, size)) if mixing else batch
-                    )
-                if len(parts) == recipe.accumulate:
-                    yield loader.joined(parts)
-                    parts = []
+        return images.reshape(-1, *images.shape[4:])
+
+    def _of(self, recipe: Recipe, phase: Phase, steps: int) -> Batching:
+        size = phase.size or recipe.train_size
+        # A user's own batches are only mixed.
+        augmentation = (
+            Augmentation(size, 1, False) if isinstance(self.train, Stream) else _augmentation(recipe, size)
+        )
+        mixing = Mixing(recipe.mixup, recipe.cutmix)
+        numbers = recipe.seed, recipe.batch_size, recipe.accumulate, steps
+        batching = Batching(augmentation, mixing, self._preprocessing, *numbers, self._shard)
+        return self._batchings.setdefault(batching, batching)  # Each has its compiled program.
+
+    def _abstract(self, batching: Batching) -> tuple[Any, Any]:
+        """The shapes of a block's batch before its changes, and those changes."""
+        train, positions = self.train, batching.positions(0)
+        if isinstance(train, Stream):
+            row = {"image": train.first_images(self._preprocessing), "label": train.sample_targets()}
+        else:
+            crop = np.zeros((1, *batching.augmentation.size, len(batching.fill)), np.uint8)
+            row = batching.labelled(crop, train.target(np.zeros(1, int)))
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                (*positions.shape, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)
+            ),
+            row,
+        )
+        return batch, batching.draw(positions, row["image"].shape[1:3])
+
+    def _order(self, recipe: Recipe) -> Order:
+        assert isinstance(self.train, Dataset)
+        return Order(len(self.train), recipe.seed, self.train.balancing_weights() if recipe.balance else None)
 
     def _check(self, dataset: Dataset, reader: Reader) -> tuple[Dataset, str, float]:
         """Reads every image once, which also fills the cache; of a very large set, only a sample.
@@ -167,8 +204,4 @@ class Feed:
 
 def _augmentation(recipe: Recipe, size: tuple[int, int]) -> Augmentation:
     fields = recipe.model_dump(include={field.name for field in dataclasses.fields(Augmentation)})
-    return (
-        JointAugmentation(size, scales=recipe.scales, **fields)
-        if recipe.scales
-        else Augmentation(size, **fields)
-    )
+    return Augmentation(size, **fields)

@@ -66,7 +66,6 @@ def _batches(plan: Plan) -> list[np.ndarray]:
     else:
         one_host = recipe.batch_size * recipe.accumulate // plan.facts.hosts
         steps = range(-(-_CALIBRATION_IMAGES // one_host))
-        with contextlib.closing(plan.feed.batches(recipe, recipe.phases[0], steps)) as batches:
-            pixels = np.concatenate([batch["image"] for batch in batches])
+        pixels = plan.feed.first_images(recipe, steps)
     count, size = min(len(pixels), _CALIBRATION_IMAGES), min(len(pixels), _CALIBRATION_BATCH)
     return [pixels[start : start + size] for start in range(0, count - size + 1, size)]

@@ -50,11 +50,13 @@ class Columns(Dataset):
     def is_geometric(self) -> bool:
         return any(part.is_geometric for part in self.parts.values())
 
-    def target(self, index: int) -> Any:
-        return {
-            name: part.target(place) if (place := self.places[name][index]) >= 0 else part.missing_target()
-            for name, part in self.parts.items()
-        }
+    def target(self, index: Any) -> Any:
+        found = {}
+        for name, part in self.parts.items():
+            places, missing = np.asarray(self.places[name][index]), part.missing_target()
+            found[name] = np.full((*places.shape, *missing.shape), missing)
+            found[name][places >= 0] = part.target(places[places >= 0])
+        return found
 
     def take(self, chosen: np.ndarray) -> Self:
         known = {name: places >= 0 for name, places in self.places.items()}

@@ -75,7 +75,7 @@ class Measured(Dataset):
     def is_geometric(self) -> bool:
         return True
 
-    def target(self, index: int) -> Any:
+    def target(self, index: Any) -> Any:
         return self.labels[index].astype(np.float32)
 
     def missing_target(self) -> Any:

@@ -131,6 +131,18 @@ class Parallel:
         """That of an array with a device axis."""
         return NamedSharding(Mesh(np.array(jax.local_devices()), (self.axis,)), PartitionSpec(self.axis))
 
+    def map_locally(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
+        """As `map`, over this host's devices alone, so that no other host need take part."""
+
+        def on_one(*trees: Any) -> Any:
+            return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], trees)))
+
+        sharding = self.sharding()
+        mapped = jax.shard_map(
+            on_one, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
+        )
+        return jax.jit(mapped, in_shardings=sharding, donate_argnums=(0,) if donate_first else ())
+
     def each(self, value: Any) -> np.ndarray:
         """A value for every local device."""
         return np.full((jax.local_device_count(), *np.shape(value)), value)

@@ -1,34 +1,57 @@
-"""Colour changes, erasing, mixing and balanced sampling."""
+"""Crops, colour changes, erasing and mixing."""
 
+import jax
 import numpy as np
 import pytest
+from helpers.feeding import crops, fed
 from helpers.support import for_scoring
 
-from jaxres.data import colour, loader
+from jaxres.data import colour, draws
 from jaxres.data.augment import Augmentation
 from jaxres.data.mixing import Mixing
-from jaxres.data.reader import Reader
 from jaxres.preprocessing import Preprocessing
 
 SMALL = Preprocessing((16, 16), crop=1.0)
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 16, 16, 3), "u1")
+operate = jax.jit(colour.operate)
 
 
 def augmented(pixels, count, **fields):
-    change = Augmentation((16, 16), 1.0, False, **fields)
-    return np.stack([change(pixels, SMALL, np.random.default_rng(i)) for i in range(count)])
+    return crops(pixels, count, Augmentation((16, 16), 1.0, False, **fields), SMALL)
 
 
-def stream(labels, batches, augmentation, shard=None, mixing=None, balance=False):
-    dataset, shard = for_scoring((NOISE, labels)), shard or loader.Shard()
-    reader = Reader(dataset.fetch, SMALL)
-    found = list(loader.training_batches(dataset, reader, augmentation, 8, batches, 0, shard, balance))
-    if mixing:
-        found = [
-            mixing(own, 0, shard.place(n * len(own["label"]), 8))
-            for n, own in zip(batches, found, strict=True)
-        ]
-    return {key: np.stack([batch[key] for batch in found]) for key in found[0]}
+def test_the_numbers_are_splitmix64s():
+    """The first outputs of Vigna's reference code from the state 1234567."""
+    states = 1234567 + np.arange(1, 3, dtype="u8") * np.uint64(0x9E3779B97F4A7C15)
+    assert draws._mixed(states).tolist() == [6457827717110365317, 3203168211198807973]
+
+
+def test_the_numbers_of_other_seeds_uses_and_places_are_independent():
+    rows = [draws.uniform(seed, use, np.arange(20_000), 2) for seed in (0, 1, 2**32 - 1) for use in draws.Use]
+    rows = np.concatenate(rows)
+    assert np.abs(rows.mean(1) - 1 / 2).max() < 0.01
+    assert np.abs(np.corrcoef([*rows[:, 1:], *rows[:, :-1]]) - np.eye(2 * len(rows))).max() < 0.035
+
+
+def test_crops_cover_the_stated_areas_and_aspects_and_half_are_mirrored():
+    y, x = np.mgrid[:200, :200]
+    pixels, augmentation = np.stack([x, y, y], -1).astype("u1"), Augmentation((100, 100), 0.35, True)
+    found = crops(pixels, 300, augmentation, Preprocessing()).astype(int)
+    across, down = found[:, 0, -1, 0] - found[:, 0, 0, 0], found[:, -1, 0, 1] - found[:, 0, 0, 1]
+    areas, aspects = np.abs(across) * down / 200**2, np.abs(across) / down
+    assert 0.33 < areas.min() < 0.4
+    assert 0.85 < areas.max() <= 1
+    assert (aspects.min(), aspects.max()) == pytest.approx((3 / 4, 4 / 3), abs=0.03)
+    assert 0.4 < (across < 0).mean() < 0.6
+
+
+@pytest.mark.parametrize("sides", [(20, 2000), (2000, 20), (1, 1)])
+def test_a_crop_of_a_strip_takes_its_breadth_and_is_not_squashed(sides):
+    rows, columns = Augmentation((8, 8), 0.35, False).windows(0, np.arange(50), np.tile(sides, (50, 1)))
+    assert np.all((rows.step / columns.step > 0.74) & (rows.step / columns.step < 1.34))
+    for axis, side in zip((rows, columns), sides, strict=True):
+        assert 0 < axis.centres.min() < axis.centres.max() < side
+        assert side != 20 or np.allclose(axis.step, 20 / 8)
 
 
 def test_padding_shifts_by_every_offset_and_fills_with_the_mean():
@@ -65,49 +88,47 @@ def test_erasing_hits_its_share_of_images_and_spares_the_original():
 @pytest.mark.parametrize("name", colour.OPERATIONS)
 def test_randaugments_operations_are_torchvisions(torch_recipes, name):
     theirs = torch_recipes[f"op {name.replace('-', '').replace('saturation', 'color')}"]
-    ours = colour.operate(torch_recipes["pixels"], name, 9 / 30)
+    pixels = torch_recipes["pixels"]
+    ours = operate(
+        pixels, colour.operations(np.array(colour.OPERATIONS.index(name)), np.array(9 / 30), pixels.shape[:2])
+    )
     assert (ours != theirs).mean() <= (0.05 if "shear" in name else 0)  # A shear has ties between two pixels.
 
 
-@pytest.mark.parametrize("mixing", [Mixing(mixup=1), Mixing(cutmix=1), Mixing(0.2, 1)], ids=str)
-def test_a_mixed_image_holds_its_own_by_its_share(mixing):
-    labels = np.arange(200) % 2
-    images = np.broadcast_to((255 * labels).astype("u1")[:, None, None, None], (200, 9, 12, 3))
-    mixed = mixing({"image": images, "label": labels}, 0, 0)
+def test_grey_images_take_every_change_of_colour():
+    every = Augmentation((16, 16), 1.0, False, 0, 0.4, 0.1, 9, 0.5)
+    found = crops(NOISE[0, ..., :1], 20, every, SMALL.for_bands(1))
+    assert found.shape == (20, 16, 16, 1)
+    assert len({image.tobytes() for image in found}) == 20
+
+
+@pytest.mark.parametrize(
+    ("mixing", "batch_size"), [(Mixing(mixup=1), 8), (Mixing(cutmix=1), 8), (Mixing(0.2, 1), 6)], ids=str
+)
+def test_a_mixed_image_holds_its_own_by_its_share(mixing, batch_size):
+    """With 6, a pair lies across the two devices."""
+    labels = np.arange(40) % 2
+    images = np.broadcast_to((255 * labels).astype("u1")[:, None, None, None], (40, 9, 12, 3))
+    plain, fitted = Augmentation((9, 12), 1, False), Preprocessing((9, 12))
+    mixed = fed(for_scoring((images, labels)), plain, fitted, range(25), batch_size, mixing=mixing)
     white = mixed["share"] * mixed["label"] + (1 - mixed["share"]) * mixed["partner"]
-    np.testing.assert_allclose(mixed["image"].mean((1, 2, 3)) / 255, white, atol=0.002)
+    np.testing.assert_allclose(mixed["image"].mean((2, 3, 4)) / 255, white, atol=0.002)
+    assert np.array_equal(mixed["partner"][:, ::2], mixed["label"][:, 1::2])
     assert mixed["share"].std() > 0.15
 
 
+def test_mixups_shares_follow_the_beta_distribution():
+    shares = Mixing(mixup=0.2).draw(0, np.arange(20_000), (8, 8))["share"]
+    assert (shares.mean(), shares.var()) == pytest.approx((1 / 2, 1 / (4 * (2 * 0.2 + 1))), abs=0.01)
+
+
 def test_mixup_keeps_the_sum_of_a_pair_of_floats():
-    images = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("f4")
-    mixed = Mixing(mixup=1)({"image": images, "label": np.arange(2)}, 0, 0)["image"]
+    images, mixing = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("f4"), Mixing(mixup=1)
+    mixed = jax.vmap(mixing)(images, images[::-1], mixing.draw(0, np.arange(2), (4, 4)))
     np.testing.assert_allclose(mixed.sum(0), images.sum(0), atol=1e-6)
 
 
-def test_everything_at_once_depends_only_on_seed_and_position():
-    every = (np.arange(40) % 5, Augmentation((16, 16), 0.3, True, 2, 0.4, 0.1, 9, 0.5))
-    more = {"mixing": Mixing(0.2, 1), "balance": True}
-    whole, late = (stream(every[0], range(start, 12), every[1], **more) for start in (0, 7))
-    halves = [stream(every[0], range(12), every[1], loader.Shard(host, 2, 3), **more) for host in (0, 1)]
-    for key, values in whole.items():
-        assert np.array_equal(late[key], values[7:])
-        assert np.array_equal(np.concatenate([half[key] for half in halves], 1), values)
-
-
-def test_balanced_sampling_draws_each_class_equally_often():
-    labels = np.repeat([0, 1, 2], [34, 5, 1])
-    drawn = stream(labels, range(150), Augmentation((16, 16), 1.0, False), balance=True)["label"]
-    assert np.bincount(drawn.ravel()) == pytest.approx([400] * 3, abs=40)
-
-
 def test_without_a_random_crop_training_sees_the_pixels_that_scoring_sees():
-    dataset, preprocessing = (
-        for_scoring((NOISE, np.arange(40) % 2)),
-        SMALL.replace(crop=0.5, keep_sized=False),
-    )
-    augmentation = Augmentation(SMALL.size, 1.0, False)
-    read = dataset.reader(preprocessing, None, augmentation)(dataset.names[0])
-    assert np.array_equal(
-        augmentation(read, preprocessing, np.random.default_rng(0)), preprocessing.fit(NOISE[0])
-    )
+    preprocessing = SMALL.replace(crop=0.5, keep_sized=False)
+    found = crops(NOISE[0], 2, Augmentation(SMALL.size, 1.0, False), preprocessing)
+    assert np.array_equal(found[0], preprocessing.fit(NOISE[0]))

@@ -30,14 +30,16 @@ class Classified(Dataset):
     def kind(self) -> str:
         return "classification" if self.labels.ndim == 1 else "multi_label"
 
-    def target(self, index: int) -> Any:
+    def target(self, index: Any) -> Any:
         """The class's number; for multi-label data, a 0 or a 1 for each class."""
-        label = self.labels[index]
-        return (
-            np.bincount(label[label >= 0], minlength=len(self.classes)).astype(np.float32)
-            if label.ndim
-            else label
-        )
+        labels = self.labels[index]
+        if self.labels.ndim == 1:
+            return labels
+        marks = np.zeros(
+            (*labels.shape[:-1], len(self.classes) + 1), np.float32
+        )  # The last takes the padding.
+        np.put_along_axis(marks, labels, 1, -1)
+        return marks[..., :-1]
 
     def missing_target(self) -> Any:
         return np.int32(-1) if self.labels.ndim == 1 else np.full(len(self.classes), -1, np.float32)

@@ -11,7 +11,7 @@ from jaxres.data import images
 from jaxres.data.augment import Augmentation
 from jaxres.data.dataset import Dataset
 from jaxres.data.mask_reader import IGNORE, MaskReader
-from jaxres.data.reader import Budget, Reader
+from jaxres.data.reader import Reader
 from jaxres.data.sources import mask_files, mask_legend
 from jaxres.data.sources.classified import Classified, label_rows
 from jaxres.data.sources.mask_legend import UNKNOWN, Legend
@@ -122,10 +122,9 @@ class Masked(Classified):
     def reader(
         self,
         preprocessing: Preprocessing,
-        budget: Budget | None = None,
         augmentation: Augmentation | None = None,
     ) -> Reader:
-        return MaskReader(self.fetch, self.mask, lambda: self.sizes.max(0), preprocessing, budget)
+        return MaskReader(self.fetch, self.mask, lambda: self.sizes.max(0), preprocessing)
 
     def mask(self, name: str) -> np.ndarray:
         """An image's classes, at its own size."""

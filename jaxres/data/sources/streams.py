@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
-from jaxres import console
+from jaxres import console, limits
 from jaxres.data.loader import Batch, joined
 from jaxres.data.sources import batch_pixels, objects
 from jaxres.errors import JaxresError
@@ -75,7 +74,7 @@ class Stream:
 
     def kept(self) -> "Stream":
         """The batches in memory, as validation needs them many times."""
-        kept, room = [], psutil.virtual_memory().available // 2
+        kept, room = [], limits.free_memory() // 2
         for batch in self.once():
             kept.append(batch)
             if (room := room - batch["image"].nbytes) < 0:

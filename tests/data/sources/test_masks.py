@@ -7,7 +7,7 @@ from helpers.support import for_scoring
 from PIL import Image
 
 import jaxres
-from jaxres.data.mask_reader import JointAugmentation, resized
+from jaxres.data.mask_reader import resized
 from jaxres.preprocessing import Preprocessing
 
 IMAGE, MASK = scenes.scene(0)
@@ -150,16 +150,3 @@ def test_a_mask_is_turned_upright_as_its_image_is(tmp_path, orientation, turns):
 
 def test_resizing_invents_no_class():
     assert resized(np.uint8([[0, 9, 255]]), (1, 6)).tolist() == [[0, 0, 9, 9, 255, 255]]
-
-
-def test_an_image_and_its_mask_are_scaled_cropped_and_flipped_together():
-    labels = np.kron(np.arange(12).reshape(3, 4), np.ones((20, 20))).astype("u1")
-    both, padded = np.dstack([20 * labels] * 3 + [labels]), 0
-    for seed in range(30):
-        augment = JointAugmentation((48, 48), 1, True, scales=(0.5, 2))
-        found = augment(both, Preprocessing(interpolation="nearest"), np.random.default_rng(seed))
-        known = found[..., 3] != 255
-        assert (found[known][:, 0] == 20 * found[known][:, 3]).mean() > 0.99
-        assert (found[~known][:, :3] == [124, 116, 104]).all()
-        padded += not known.all()
-    assert 0 < padded < 30

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxres import cache, console
+from jaxres import cache, console, limits
 from jaxres.errors import JaxresError
 
 FFI_VERSIONS = ("0.3", "0.4", "0.5", "0.6")
@@ -25,7 +25,7 @@ _REQUEST_AMX = (158, 0x1023, 18)
 
 
 @functools.cache
-def instructions() -> str | None:
+def vectors() -> str | None:
     """The best of `_NEEDS` that is at hand, or None. JAXRES_KERNELS=avx2 or =off asks for less."""
     asked = os.environ.get("JAXRES_KERNELS", "").lower() or "avx512"
     if asked not in (*_NEEDS, "off"):
@@ -38,8 +38,13 @@ def instructions() -> str | None:
     if binding.llvm_version_info < (20,):  # Installing numba can bring back an older llvmlite.
         return None
     fitting = (name for name, needs in _NEEDS.items() if all(map(_has, needs)))
-    best = next((name for name in fitting if _LANES[name] <= _LANES[asked]), None)
-    if best and (version := _ffi_version()) not in FFI_VERSIONS:
+    return next((name for name in fitting if _LANES[name] <= _LANES[asked]), None)
+
+
+@functools.cache
+def instructions() -> str | None:
+    """As `vectors`, for the kernels that XLA calls."""
+    if (best := vectors()) and (version := _ffi_version()) not in FFI_VERSIONS:
         console.say(
             f"jaxres's CPU kernels know versions {', '.join(FFI_VERSIONS)} of XLA's foreign function interface, and "
             f"this jaxlib's is {version}. XLA's slower operations run instead. Upgrade jaxres, or use an older JAX."
@@ -64,7 +69,7 @@ def _has(feature: str) -> bool:
 @functools.cache
 def has_bfloat16() -> bool:
     """Whether the kernels can multiply in bfloat16."""
-    return instructions() == "avx512" and _has("avx512bf16")
+    return vectors() == "avx512" and _has("avx512bf16")
 
 
 @functools.cache
@@ -81,12 +86,12 @@ def gains_from_bfloat16() -> bool:
 
 def lanes() -> int:
     """The float32 values in a vector."""
-    return _LANES[instructions() or ""]
+    return _LANES[vectors() or ""]
 
 
 def threads() -> int:
     """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0))
+    return limits.cores()
 
 
 def load(name: str, write: Callable[[], str]) -> int:
@@ -95,7 +100,7 @@ def load(name: str, write: Callable[[], str]) -> int:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = ",".join(f"+{need}" for need in _NEEDS[instructions() or ""])
+    features = ",".join(f"+{need}" for need in _NEEDS[vectors() or ""])
     features += ",+avx512bf16" * has_bfloat16() + ",+amx-tile,+amx-bf16" * has_amx()
     # Before LLVM 22, full vectors are a feature of their own.
     features += ",+evex512" * (lanes() == 16 and "evex512" in binding.get_host_cpu_features())

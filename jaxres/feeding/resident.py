@@ -1,0 +1,150 @@
+"""Blocks from a set that stays on the devices, as uint8. One program gathers, crops and changes a whole block."""
+
+import functools
+import math
+from collections.abc import Generator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxres.data import loader, windows
+from jaxres.data.dataset import Dataset
+from jaxres.data.draws import Order
+from jaxres.data.loader import Batch
+from jaxres.data.reader import Reader
+from jaxres.feeding import streamed
+from jaxres.feeding.batching import Batching, each_image, laid_out
+from jaxres.training.parallel import Block, Parallel
+
+_PIECE_BYTES = 2**26
+_SPARE = 1.25
+"""A round of the exchange has room for this many times the images that one device asks of another on average."""
+_WORKING_COPIES = 4
+
+
+def needed_bytes(count: int, canvas: tuple[int, ...], batching: Batching) -> int:
+    """What so many images take on each device, with the copies that are made to gather a block."""
+    positions = batching.positions(0)
+    return (math.ceil(count / len(positions)) + _WORKING_COPIES * positions[0].size) * math.prod(canvas)
+
+
+class Resident:
+    """Each host has the whole set, dealt out to its devices in turn. An image lies in the corner of a common canvas."""
+
+    def __init__(
+        self, dataset: Dataset, reader: Reader, order: Order, sizes: np.ndarray, batching: Batching
+    ) -> None:
+        """`sizes` has each image's height and width, which are 0 if it is broken."""
+        self._dataset, self._order, self._sizes = dataset, order, sizes
+        self._resizes = functools.cache(lambda own: own.resizes(sizes[sizes[:, 0] > 0]))
+        self._canvas = (*sizes.max(0).tolist(), len(batching.fill))
+        self._images = self._uploaded(reader, batching.parallel, batching.shard.workers)
+
+    def blocks(self, batching: Batching, steps: range) -> Generator[Block]:
+        """As `Streamed.blocks`."""
+        program = batching.parallel.map_locally(functools.partial(self._block, batching))
+        with loader.pool(1) as planner:
+            plans = (planner.submit(self._plan, batching, step) for step in steps[:: batching.steps])
+            for step, plan in zip(steps[:: batching.steps], loader.ahead(plans, 2), strict=True):
+                yield Block(program(self._images, *plan.result()), min(batching.steps, steps.stop - step))
+
+    def _plan(self, batching: Batching, step: int) -> Any:
+        """All that the host decides of a block: its images, their windows, their labels and their changes."""
+        positions = batching.positions(step)
+        indices = self._order(positions.ravel())
+        for skipped in range(1, streamed.MOST_BROKEN_IN_A_ROW + 1):
+            if not (broken := self._sizes[indices, 0] == 0).any():
+                break
+            indices[broken] = self._order(positions.ravel()[broken] + skipped)
+        else:
+            raise streamed.unreadable(self._dataset)
+        cut = batching.augmentation.windows(batching.seed, positions.ravel(), self._sizes[indices])
+        rows = laid_out((cut, self._dataset.target(indices)), positions)
+        return batching.parallel.place(
+            (_routes(indices.reshape(len(positions), -1)), *rows, batching.draw(positions))
+        )
+
+    def _block(
+        self,
+        batching: Batching,
+        images: jax.Array,
+        routes: Any,
+        cut: windows.Windows,
+        labels: Any,
+        drawn: Any,
+    ) -> Batch:
+        """On one device: its part of a block."""
+
+        def crop(canvas: jax.Array, window: windows.Windows) -> jax.Array:
+            pixels = windows.picked(canvas := canvas.reshape(self._canvas), window)
+            if self._resizes(batching.augmentation):
+                bands = batching.preprocessing.bands
+                filtered = windows.filtered(canvas[..., :bands], window, batching.preprocessing.interpolation)
+                pixels = jnp.concatenate([filtered, pixels[..., bands:]], -1)
+            inside = window[0].inside[:, None, None] & window[1].inside[None, :, None]
+            return jnp.where(inside, pixels, batching.fill[None, None])
+
+        shape = cut[0].side.shape[:3]
+        canvases = _gathered(images, routes, math.prod(shape), batching.parallel.axis).reshape(*shape, -1)
+        return batching.changed(batching.labelled(each_image(crop, canvases, cut), labels), drawn)
+
+    def _uploaded(self, reader: Reader, parallel: Parallel, workers: int | None) -> jax.Array:
+        """Devices x slots x bytes. It is sent in pieces, so the host needs no copy of the whole."""
+        devices, length, names = jax.local_device_count(), math.prod(self._canvas), self._dataset.names
+        slots = math.ceil(len(names) / devices)
+        piece = min(max(_PIECE_BYTES // (devices * length), 1), slots)
+        images = jnp.zeros((devices, slots, length), np.uint8, device=parallel.sharding())
+        update = parallel.map_locally(
+            lambda whole, part, start: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            donate_first=True,
+        )
+        for start in (min(start, slots - piece) for start in range(0, slots, piece)):
+            part = np.zeros((devices, piece, *self._canvas), np.uint8)
+            own = range(start * devices, min((start + piece) * devices, len(names)))
+            for index, pixels in zip(
+                own, loader.parallel(lambda i: reader(names[i]), own, workers), strict=True
+            ):
+                if pixels is None or pixels.shape[:2] != tuple(
+                    self._sizes[index]
+                ):  # Its file has just changed.
+                    self._sizes[index] = 0
+                else:
+                    part[index % devices, index // devices - start, : len(pixels), : pixels.shape[1]] = pixels
+            images = update(
+                images.block_until_ready(), part.reshape(devices, piece, -1), parallel.each(start)
+            )
+        return images.block_until_ready()
+
+
+def _routes(indices: np.ndarray) -> dict[str, np.ndarray]:
+    """How each device gets the images of its row of indices.
+
+    Returns, for each device: the `slots` that it sends to each other one, the `rows` that those it gets from each
+    other one fill, both cut into rounds, and how many `rounds` are needed.
+    """
+    devices, count = indices.shape
+    room = min(math.ceil(_SPARE * count / devices), count)
+    slots = np.zeros((devices, devices, math.ceil(count / room) * room), np.int32)
+    rows, (slot, owner) = np.full_like(slots, count), np.divmod(indices, devices)
+    taker, row = np.indices(indices.shape)
+    turn = (owner[..., None] == np.arange(devices)).cumsum(1)[taker, row, owner] - 1
+    slots[owner, taker, turn], rows[taker, owner, turn] = slot, row
+    slots, rows = (own.reshape(devices, devices, -1, room) for own in (slots, rows))
+    return {"slots": slots, "rows": rows, "rounds": np.full(devices, turn.max() // room + 1, np.int32)}
+
+
+def _gathered(images: jax.Array, routes: dict[str, jax.Array], count: int, axis: str) -> jax.Array:
+    """On one device: the images that `_routes` brings it."""
+    if len(routes["slots"]) == 1:
+        return images[routes["slots"].ravel()]
+
+    def exchange(number: jax.Array, found: jax.Array) -> jax.Array:
+        received = jax.lax.all_to_all(images[routes["slots"][:, number]], axis, 0, 0)
+        return found.at[routes["rows"][:, number]].set(received, mode="drop")
+
+    found: jax.Array = jax.lax.fori_loop(
+        0, routes["rounds"], exchange, jnp.zeros((count, images.shape[1]), np.uint8)
+    )
+    return found

@@ -1,0 +1,130 @@
+"""Where a run's decoded images are kept: on the devices, in memory or on a local disk. All hosts choose alike."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from jaxres import console, limits
+from jaxres.data import loader
+from jaxres.data.dataset import Dataset
+from jaxres.data.disk_cache import Disk
+from jaxres.data.draws import Order
+from jaxres.data.loader import Shard
+from jaxres.data.reader import Budget, Reader
+from jaxres.feeding import resident
+from jaxres.feeding.batching import Batching
+from jaxres.feeding.resident import Resident
+from jaxres.runs import hosts
+
+_SAMPLED = 16
+_SHARE_OF_MEMORY, _MOST_MEMORY = 0.25, 8e9
+_SHARE_OF_DEVICE = 0.8
+_BLOCKS_ON_DEVICE = 8
+_LARGEST_CANVAS = 32
+"""In crops. One panorama widens the canvas, and so the work, for every image."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """What a few images tell of a set.
+
+    Attributes:
+        size: the bytes of all its decoded images.
+        short_side: their median, as decoded.
+    """
+
+    dataset: Dataset
+    reader: Reader
+    size: float
+    short_side: float
+
+    @classmethod
+    def of(cls, dataset: Dataset, reader: Reader, shard: Shard) -> "Sample":
+        """Reads them."""
+        chosen = range(0, len(dataset), len(dataset) // _SAMPLED + 1)
+        found = loader.parallel(lambda index: reader.inspect(dataset.names[index]), chosen, shard.workers)
+        rows = [(pixels.size, side) for pixels, _, side in found if pixels is not None] or [(0, math.inf)]
+        sizes, sides = zip(*rows, strict=True)
+        return cls(dataset, reader, len(dataset) * float(np.mean(sizes)), float(np.median(sides)))
+
+
+def give_caches(samples: Mapping[str, Sample], cache_gb: float | None) -> None:
+    """Gives each part's reader memory and, from the first part that does not fit in it, a cache on disk."""
+    free = min(limits.free_memory() * _SHARE_OF_MEMORY, _MOST_MEMORY) if cache_gb is None else cache_gb * 1e9
+    left = min(hosts.gather(float(free)))
+    budget, disk = Budget(left), None
+    for part, sample in samples.items():
+        reader, dataset = sample.reader, sample.dataset
+        reader.budget = budget
+        if sample.size <= left:
+            left -= sample.size
+        elif cache_gb != 0 and reader.reads_files and (disk := disk or Disk.found()):
+            name = hashlib.sha256(repr([dataset.location, reader.settings()]).encode()).hexdigest()[:16]
+            reader.disk = disk.open(f"{part}-{name}", len(dataset), sample.size)
+            if reader.disk:
+                console.say(
+                    f"Keeping the decoded {part} images, about {sample.size / 1e9:.2g} GB, in {disk.folder}, up to a "
+                    "tenth of the free disk. Only you can read it, and you may delete it. --cache-gb 0 turns it off."
+                )
+
+
+def device_room(reserved: int, batching: Batching, cache_gb: float | None) -> int:
+    """The bytes for images on each device, beside what the programs need. A CPU's images stay with the host.
+
+    What else is on a device counts only once it is a danger, so the same command makes the same choice each time.
+    """
+    rooms = [0.0]
+    if all(facts := [_memory(device) for device in jax.local_devices()]):
+        block = batching.positions(0)[0].size * math.prod(batching.augmentation.size) * len(batching.fill)
+        free = (
+            min(_SHARE_OF_DEVICE * own["bytes_limit"], own["bytes_limit"] - own["bytes_in_use"])
+            for own in facts
+        )
+        rooms = [min(free) - reserved - _BLOCKS_ON_DEVICE * block]
+        rooms += [] if cache_gb is None else [cache_gb * 1e9 / len(facts)]
+    return max(int(min(hosts.gather(float(min(rooms))))), 0)
+
+
+def on_devices(sample: Sample, order: Order, batching: Batching, room: int) -> tuple[Resident | None, int]:
+    """The set on the devices, with the bytes that it takes on each, if it fits in this room."""
+    dataset, reader = sample.dataset, sample.reader
+    if sample.size >= room * jax.local_device_count():
+        return None, 0
+    sizes = _sizes(dataset, reader, batching.shard)
+    canvas = (*sizes.max(0).tolist(), len(batching.fill))
+    needed, found = resident.needed_bytes(len(dataset), canvas, batching), None
+    if needed <= room and 0 < math.prod(canvas[:2]) <= _LARGEST_CANVAS * math.prod(
+        batching.augmentation.size
+    ):
+        try:
+            found = Resident(dataset, reader, order, sizes, batching)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+    if not all(hosts.gather(found is not None)):
+        return None, 0
+    reader.forget()
+    console.say(f"The training images stay on the devices, where they take {needed / 1e9:.2g} GB on each.")
+    return found, needed
+
+
+def _memory(device: jax.Device) -> dict[str, int]:
+    """It is empty for a device that states no limit, as a CPU."""
+    facts: dict[str, int] = device.memory_stats() or {}
+    return facts if facts.get("bytes_limit") else {}
+
+
+def _sizes(dataset: Dataset, reader: Reader, shard: Shard) -> np.ndarray:
+    """Each image's height and width, which are 0 if it is broken."""
+    sizes = np.zeros((len(dataset), 2), int)
+    with console.progress("Decoding", len(dataset)) as show:
+        read = loader.parallel(lambda index: reader(dataset.names[index]), range(len(dataset)), shard.workers)
+        for index, pixels in enumerate(read):
+            sizes[index] = 0 if pixels is None else pixels.shape[:2]
+            show(index + 1, "")
+    reader.report()
+    return sizes
