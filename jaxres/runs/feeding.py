@@ -108,7 +108,7 @@ class Feed:
         batchings = {self._of(recipe, phase, steps_per_call) for phase in recipe.phases}
         return [cropping.prepare, *(functools.partial(changes, own) for own in batchings)]
 
-    def place(self, recipe: Recipe, steps_per_call: int, reserved: int) -> int:
+    def place(self, reserved: int, recipe: Recipe, steps_per_call: int) -> int:
         """Moves the training images to the devices if they fit beside the bytes that the programs need on each.
 
         Every host must call it. Returns the bytes that are then left on each device for validation images.

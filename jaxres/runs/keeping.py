@@ -1,5 +1,6 @@
 """Where a run's decoded images are kept: on the devices, in memory or on a local disk. All hosts choose alike."""
 
+import contextlib
 import dataclasses
 import hashlib
 import math
@@ -18,7 +19,9 @@ from jaxres.data.reader import Budget, Reader
 from jaxres.feeding import resident
 from jaxres.feeding.batching import Batching
 from jaxres.feeding.resident import Resident
+from jaxres.errors import JaxresError
 from jaxres.runs import hosts
+from jaxres.training import memory
 
 _SAMPLED = 16
 _SHARE_OF_MEMORY, _MOST_MEMORY = 0.25, 8e9
@@ -100,11 +103,8 @@ def on_devices(sample: Sample, order: Order, batching: Batching, room: int) -> t
     if needed <= room and 0 < math.prod(canvas[:2]) <= _LARGEST_CANVAS * math.prod(
         batching.augmentation.size
     ):
-        try:
+        with contextlib.suppress(JaxresError), memory.explaining_exhaustion():
             found = Resident(dataset, reader, order, sizes, batching)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
     if not all(hosts.gather(found is not None)):
         return None, 0
     reader.forget()

@@ -6,6 +6,7 @@ integers, pointers to float32, and vectors as wide as the processor's.
 
 import builtins
 import contextlib
+import copy
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,12 @@ class Code:
             head = f"define ptr @{name}({', '.join(map(str, arguments))}) noinline nounwind #0 {{"
             self.module[name] = "\n".join([head, *code._slots, *code._lines, "ret ptr null", "}"])
         return f"@{name}"
+
+    def widened(self, lanes: int) -> "Code":
+        """The same function, to be written with vectors of another width."""
+        other = copy.copy(self)
+        other.lanes, other.vector = lanes, f"<{lanes} x float>"
+        return other
 
     def do(self, instruction: str) -> None:
         """Writes an instruction that has no result."""

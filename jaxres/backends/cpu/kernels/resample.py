@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxres.backends.cpu.kernels import machine
-from jaxres.backends.cpu.kernels.code import Code, Int, Pointer, Vector, transpose
+from jaxres.backends.cpu.kernels.code import Code, Int, Pointer, Vector
 
+_TILE, _WIDE = 16, 32
+"""A tile's rows, and its columns unless there are fewer."""
 _WORDS = 6
 """For each image: its address, that of its crop, its row's length, the values to read of it, and both taps."""
 
@@ -31,11 +33,11 @@ class Taps(NamedTuple):
 def resample(
     images: list[np.ndarray], rows: Taps, columns: Taps, out: np.ndarray, slots: np.ndarray
 ) -> np.ndarray:
-    """Fills `out[slots]`. All arrays are contiguous. Returns which images are left out, as narrower than a vector."""
-    (height, width, bands), lanes = out.shape[1:], machine.lanes()
+    """Fills `out[slots]`. All arrays are contiguous. Returns which images are left out, as smaller than a tile."""
+    height, width, bands = out.shape[1:]
     left, right = columns.first.min(1), columns.first.max(1) + columns.length
     addresses, pitches = np.array([(own.ctypes.data, own.strides[0]) for own in images]).T
-    narrow: np.ndarray = np.minimum((right - left) * bands, min(height, width * bands)) < lanes
+    narrow: np.ndarray = np.minimum((right - left) * bands, min(height, width * bands)) < _TILE
     spans, crops = (right - left) * bands * ~narrow, out.ctypes.data + slots * out.strides[0]
     table = np.stack(
         [addresses + left * bands, crops, pitches, spans, rows.length, columns.length], 1, dtype=np.int64
@@ -107,26 +109,41 @@ def _filter_rows(
 ) -> None:
     """Makes `rows` new rows of `span` values, and writes them as columns, so a second call filters the other axis.
 
-    `bands` consecutive rows are one pixel's. The last square of values overlaps the one before it.
+    `bands` consecutive rows are one pixel's. The last tile of values overlaps the one before it.
     """
-    lanes = code.lanes
-    for row in code.across(rows):
-        top = row.at_most(rows - lanes)
-        pixels = [(top + lane).digits(bands) for lane in range(lanes)]
-        starts = [(first.read(Int, pixel) * bands + band) * pitch for pixel, band in pixels]
-        for column in code.across(span):
-            left = column.at_most(span - lanes)
-            sums = [code.variable(code.floats(0.5)) for _ in range(lanes)]
-            for tap in code.range(taps):
-                values, own = source.step("i8", tap * bands * pitch + left), weights + tap * between_taps
-                for total, start, (pixel, _) in zip(sums, starts, pixels, strict=True):
-                    total.value = _load(values.step("i8", start)).times_plus(own.spread(pixel), total.value)
-            for lane, vector in enumerate(transpose([total.value for total in sums])):
-                _store(vector, target.step("i8", (left + lane) * rows + top))
+    places, tile = code.words(2 * _TILE), code.words(_TILE * _WIDE // 8)
+
+    def tiles(width: int, top: Int) -> None:
+        wide = code.widened(width)
+        for column in wide.across(span):
+            left = column.at_most(span - width)
+            for row in wide.range(_TILE):
+                values, own = (
+                    source.step("i8", places.read(Int, row) + left),
+                    weights + places.read(Int, _TILE + row),
+                )
+                total = wide.variable(wide.floats(0.5))
+                for tap in wide.range(taps):
+                    weight = wide.spread(code.get(f"load float, {own + tap * between_taps}"))
+                    total.value = _floats(wide, values.step("i8", tap * bands * pitch)).times_plus(
+                        weight, total.value
+                    )
+                _store(total.value, tile.step("i8", row * width))
+            _store_turned(tile, width, target.step("i8", left * rows + top), rows)
+
+    for start in code.range(rows, _TILE):
+        top = start.at_most(rows - _TILE)
+        for row in code.range(_TILE):
+            pixel, band = (top + row).digits(bands)
+            places.step("i64", row).write([(first.read(Int, pixel) * bands + band) * pitch])
+            places.step("i64", _TILE + row).write([pixel])
+        for width, fits in ((_WIDE, span >= _WIDE), (_TILE, span < _WIDE)):
+            with code.when(fits):
+                tiles(width, top)
 
 
-def _load(place: Pointer) -> Vector:
-    code, octets = place.code, f"<{place.code.lanes} x i8>"
+def _floats(code: Code, place: Pointer) -> Vector:
+    octets = f"<{code.lanes} x i8>"
     return Vector(
         code, code.get(f"uitofp {octets} {code.get(f'load {octets}, {place}, align 1')} to {code.vector}")
     )
@@ -134,7 +151,7 @@ def _load(place: Pointer) -> Vector:
 
 def _store(values: Vector, place: Pointer) -> None:
     """Rounds down, to between 0 and 255."""
-    code, lanes = place.code, place.code.lanes
+    code, lanes = values.code, values.code.lanes
     words, octets = f"<{lanes} x i32>", f"<{lanes} x i8>"
     whole = code.get(f"fptosi {values} to {words}")
     for bound, value in (("smax", 0), ("smin", 255)):
@@ -142,3 +159,24 @@ def _store(values: Vector, place: Pointer) -> None:
             f"call {words} @llvm.{bound}.v{lanes}i32({words} {whole}, {words} splat (i32 {value}))"
         )
     code.do(f"store {octets} {code.get(f'trunc {words} {whole} to {octets}')}, {place}, align 1")
+
+
+def _store_turned(tile: Pointer, width: int, target: Pointer, pitch: Int) -> None:
+    """Writes each column of a tile of bytes as a row. Its squares are transposed side by side, as in `transpose`."""
+    code, octets, half = tile.code, f"<{width} x i8>", _TILE // 2
+
+    def shuffled(a: str, b: str, order: list[int]) -> str:
+        numbers = ", ".join(f"i32 {number}" for number in order)
+        return code.get(f"shufflevector {octets} {a}, {octets} {b}, <{len(order)} x i32> <{numbers}>")
+
+    lines = [code.get(f"load {octets}, {tile.step('i8', row * width)}, align 1") for row in range(_TILE)]
+    orders = [
+        [i // _TILE * _TILE + start + i % _TILE // 2 + i % 2 * width for i in range(width)]
+        for start in (0, half)
+    ]
+    for _ in range(_TILE.bit_length() - 1):
+        lines = [shuffled(lines[i], lines[i + half], order) for i in range(half) for order in orders]
+    for column in range(width):
+        line, square = lines[column % _TILE], column // _TILE * _TILE
+        own = shuffled(line, line, list(range(square, square + _TILE)))
+        code.do(f"store <{_TILE} x i8> {own}, {target.step('i8', pitch * column)}, align 1")

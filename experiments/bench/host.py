@@ -1,0 +1,95 @@
+"""What the host can feed: `finetune` with a network that costs nothing, and timm's loader. run.py starts it.
+
+Each function prints the images a second, after a first epoch that is not timed.
+"""
+
+import pathlib
+import sys
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+BATCH, FILES, CLASSES = 128, 2560, 10
+EPOCHS = {"stream": 4, "disk": 10, "memory": 10, "timm": 2}
+_CACHE_GB = {"stream": 0, "disk": 0.001, "memory": None}
+_LEAST_AREA = 0.08
+
+
+def write(photos: str, folder: str) -> None:
+    """Files like ImageNet's, 500 x 375 px and about 100 kB, from these photos. Noise stands in for fine detail."""
+    rng, sources = np.random.default_rng(0), sorted(pathlib.Path(photos).glob("train/*/*"))
+    for number in range(FILES + CLASSES):
+        with Image.open(sources[number % len(sources)]) as photo:
+            pixels = np.asarray(photo.convert("RGB").resize((500, 375) if number % 4 else (375, 500)))
+        noisy = (pixels + rng.integers(-6, 7, (*pixels.shape[:2], 1))).clip(0, 255).astype(np.uint8)
+        path = pathlib.Path(
+            folder, "train" if number < FILES else "val", str(number % CLASSES), f"{number}.jpg"
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noisy).save(path, quality=95)
+
+
+def memory() -> None:
+    """CIFAR-10's count, size and augmentation."""
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(0, 256, (51_300, 32, 32, 3), np.uint8), rng.integers(CLASSES, size=51_300)
+    train, val = ((images[part], labels[part]) for part in (slice(51_200), slice(51_200, None)))
+    _finetune("memory", train, 51_200, 32, val=val, min_area=1, pad=4)
+
+
+def files(way: str, folder: str, workers: str = "0") -> None:
+    """ImageNet's augmentation."""
+    _finetune(way, folder, FILES, 224, min_area=_LEAST_AREA, workers=int(workers) or None)
+
+
+def timm(folder: str, workers: str) -> None:
+    """It gives uint8 batches, as for its prefetcher, and so leaves the normalising to a GPU."""
+    import timm.data
+    import torch
+
+    data = timm.data.ImageDataset(f"{folder}/train")
+    how = {"is_training": True, "scale": (_LEAST_AREA, 1), "color_jitter": None, "interpolation": "bilinear"}
+    loader = timm.data.create_loader(
+        data, (3, 224, 224), BATCH, num_workers=int(workers), device=torch.device("cpu"), **how
+    ).loader
+    ends = [(sum(1 for _ in loader), time.perf_counter())[1] for _ in range(EPOCHS["timm"])]
+    print((len(ends) - 1) * FILES / (ends[-1] - ends[0]))
+
+
+def _finetune(way: str, data: Any, count: int, size: int, **options: Any) -> None:
+    import flax.linen as nn
+    import jax
+
+    import jaxres
+
+    module = nn.Sequential(
+        [lambda x: x[:, :: size // 2, :: size // 2].reshape(len(x), -1), nn.Dense(CLASSES)]
+    )
+    model = jaxres.from_module(
+        module, module.init(jax.random.key(0), np.zeros((1, size, size, 3))), size=size
+    )
+    ends: list[float] = []
+    options |= {
+        "batch_size": BATCH,
+        "epochs": EPOCHS[way],
+        "cache_gb": _CACHE_GB[way],
+        "validate_every": 10**6,
+    }
+    options |= {"flip": True, "small_first": 0, "cutmix": 0, "log_every": count // BATCH, "report": False}
+    with tempfile.TemporaryDirectory() as folder:
+        jaxres.finetune(
+            *(model, data),
+            out=folder,
+            quiet=True,
+            callback=lambda record: "val" in record or ends.append(time.perf_counter()),
+            **options,
+        )
+    # The last epoch is left out too, as it gains from the images that were read ahead.
+    print((len(ends) - 2) * count / (ends[-2] - ends[0]))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
