@@ -43,7 +43,11 @@ def container(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("membership", "files"),
-    [("0::/", DOCKER), ("0::/job/step", SLURM), ("4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc", VERSION_1)],
+    [
+        ("0::/", DOCKER),
+        ("0::/job/step", SLURM),
+        ("4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc", VERSION_1),
+    ],
 )
 def test_cores_and_memory_follow_the_control_group(container, membership, files):
     container(membership, files)

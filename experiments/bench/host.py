@@ -84,7 +84,7 @@ def _finetune(way: str, data: Any, count: int, size: int, **options: Any) -> Non
             *(model, data),
             out=folder,
             quiet=True,
-            callback=lambda record: "val" in record or ends.append(time.perf_counter()),
+            callback=lambda record: None if "val" in record else ends.append(time.perf_counter()),
             **options,
         )
     # The last epoch is left out too, as it gains from the images that were read ahead.

@@ -13,7 +13,7 @@ from jaxres.data.loader import Batch, Shard
 from jaxres.data.mask_reader import IGNORE
 from jaxres.data.mixing import Mixing
 from jaxres.preprocessing import Preprocessing
-from jaxres.training.parallel import Parallel
+from jaxres.training.parallel import Block, Parallel
 
 _IMAGES_AT_ONCE = 64
 
@@ -62,13 +62,17 @@ class Batching:
         )
 
     def draw(self, positions: np.ndarray, size: tuple[int, int] | None = None) -> dict[str, Any]:
-        """What `changed` needs for crops at these positions. It is empty if they stay as they were cut."""
+        """What `block` needs for crops at these positions. It is empty if they stay as they were cut."""
         drawn = self.augmentation.draw(self.seed, positions.ravel())
         if self.mixing:
             drawn["mix"] = self.mixing.draw(self.seed, positions.ravel(), size or self.augmentation.size)
         return laid_out(drawn, positions)
 
-    def changed(self, batch: Batch, drawn: dict[str, Any]) -> Batch:
+    def block(self, batch: Batch, drawn: dict[str, Any], steps: int) -> Block:
+        """Crops on the devices, after their changes. Call it on the loop's thread, so all devices keep one order."""
+        return Block(self.change(batch, drawn) if drawn else batch, steps)
+
+    def _changed(self, batch: Batch, drawn: dict[str, Any]) -> Batch:
         """On one device: its part of a block after the changes of colour, erasing and mixing.
 
         Mixing adds each image's `partner` label, and its own `share`.
@@ -83,8 +87,8 @@ class Batching:
 
     @functools.cached_property
     def change(self) -> Any:
-        """`changed`, mapped over this host's devices."""
-        return self.parallel.map_locally(self.changed)
+        """The program that makes the changes."""
+        return self.parallel.map_locally(self._changed)
 
     def _partners(self, rows: jax.Array) -> jax.Array:
         """Each row's neighbour. It is on the next device only if each has an odd number of them."""

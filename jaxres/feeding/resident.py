@@ -1,4 +1,4 @@
-"""Blocks from a set that stays on the devices, as uint8. One program gathers, crops and changes a whole block."""
+"""Blocks from a set that stays on the devices, as uint8. One program gathers and crops a whole block."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxres import limits
 from jaxres.data import loader, windows
 from jaxres.data.dataset import Dataset
 from jaxres.data.draws import Order
@@ -18,7 +19,7 @@ from jaxres.feeding import streamed
 from jaxres.feeding.batching import Batching, each_image, laid_out
 from jaxres.training.parallel import Block, Parallel
 
-_PIECE_BYTES = 2**26
+_PIECE_BYTES = 2**30
 _SPARE = 1.25
 """A round of the exchange has room for this many times the images that one device asks of another on average."""
 _WORKING_COPIES = 4
@@ -38,17 +39,26 @@ class Resident:
     ) -> None:
         """`sizes` has each image's height and width, which are 0 if it is broken."""
         self._dataset, self._order, self._sizes = dataset, order, sizes
-        self._resizes = functools.cache(lambda own: own.resizes(sizes[sizes[:, 0] > 0]))
+        self._programs: dict[Batching, Any] = {}
         self._canvas = (*sizes.max(0).tolist(), len(batching.fill))
         self._images = self._uploaded(reader, batching.parallel, batching.shard.workers)
 
+    def program(self, batching: Batching) -> Any:
+        """The one that cuts a phase's crops, compiled."""
+        if batching not in self._programs:
+            mapped = batching.parallel.map_locally(functools.partial(self._batch, batching))
+            self._programs[batching] = mapped.lower(self._images, *self._plan(batching, 0)[0]).compile()
+        return self._programs[batching]
+
     def blocks(self, batching: Batching, steps: range) -> Generator[Block]:
         """As `Streamed.blocks`."""
-        program = batching.parallel.map_locally(functools.partial(self._block, batching))
+        program, firsts = self.program(batching), steps[:: batching.steps]
         with loader.pool(1) as planner:
-            plans = (planner.submit(self._plan, batching, step) for step in steps[:: batching.steps])
-            for step, plan in zip(steps[:: batching.steps], loader.ahead(plans, 2), strict=True):
-                yield Block(program(self._images, *plan.result()), min(batching.steps, steps.stop - step))
+            plans = loader.ahead((planner.submit(self._plan, batching, step) for step in firsts), 2)
+            for step, (plan, drawn) in zip(firsts, (own.result() for own in plans), strict=True):
+                yield batching.block(
+                    program(self._images, *plan), drawn, min(batching.steps, steps.stop - step)
+                )
 
     def _plan(self, batching: Batching, step: int) -> Any:
         """All that the host decides of a block: its images, their windows, their labels and their changes."""
@@ -62,24 +72,18 @@ class Resident:
             raise streamed.unreadable(self._dataset)
         cut = batching.augmentation.windows(batching.seed, positions.ravel(), self._sizes[indices])
         rows = laid_out((cut, self._dataset.target(indices)), positions)
-        return batching.parallel.place(
-            (_routes(indices.reshape(len(positions), -1)), *rows, batching.draw(positions))
-        )
+        routes = _routes(indices.reshape(len(positions), -1))
+        return batching.parallel.place(((routes, *rows), batching.draw(positions)))
 
-    def _block(
-        self,
-        batching: Batching,
-        images: jax.Array,
-        routes: Any,
-        cut: windows.Windows,
-        labels: Any,
-        drawn: Any,
+    def _batch(
+        self, batching: Batching, images: jax.Array, routes: Any, cut: windows.Windows, labels: Any
     ) -> Batch:
         """On one device: its part of a block."""
+        resizes = batching.augmentation.resizes(self._sizes[self._sizes[:, 0] > 0])
 
         def crop(canvas: jax.Array, window: windows.Windows) -> jax.Array:
             pixels = windows.picked(canvas := canvas.reshape(self._canvas), window)
-            if self._resizes(batching.augmentation):
+            if resizes:
                 bands = batching.preprocessing.bands
                 filtered = windows.filtered(canvas[..., :bands], window, batching.preprocessing.interpolation)
                 pixels = jnp.concatenate([filtered, pixels[..., bands:]], -1)
@@ -88,34 +92,38 @@ class Resident:
 
         shape = cut[0].side.shape[:3]
         canvases = _gathered(images, routes, math.prod(shape), batching.parallel.axis).reshape(*shape, -1)
-        return batching.changed(batching.labelled(each_image(crop, canvases, cut), labels), drawn)
+        return batching.labelled(each_image(crop, canvases, cut), labels)
 
-    def _uploaded(self, reader: Reader, parallel: Parallel, workers: int | None) -> jax.Array:
-        """Devices x slots x bytes. It is sent in pieces, so the host needs no copy of the whole."""
+    def _uploaded(self, reader: Reader, parallel: Parallel, workers: int | None) -> Any:
+        """Devices x slots x bytes. A large set is sent in pieces, so the host needs no copy of the whole."""
         devices, length, names = jax.local_device_count(), math.prod(self._canvas), self._dataset.names
         slots = math.ceil(len(names) / devices)
-        piece = min(max(_PIECE_BYTES // (devices * length), 1), slots)
-        images = jnp.zeros((devices, slots, length), np.uint8, device=parallel.sharding())
-        update = parallel.map_locally(
-            lambda whole, part, start: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-            donate_first=True,
-        )
-        for start in (min(start, slots - piece) for start in range(0, slots, piece)):
-            part = np.zeros((devices, piece, *self._canvas), np.uint8)
-            own = range(start * devices, min((start + piece) * devices, len(names)))
-            for index, pixels in zip(
-                own, loader.parallel(lambda i: reader(names[i]), own, workers), strict=True
-            ):
-                if pixels is None or pixels.shape[:2] != tuple(
-                    self._sizes[index]
-                ):  # Its file has just changed.
+        count = min(max(min(_PIECE_BYTES, limits.free_memory() // 4) // (devices * length), 1), slots)
+
+        def piece(start: int) -> Any:
+            canvases = np.zeros((devices, count, *self._canvas), np.uint8)
+            own = range(start * devices, min((start + count) * devices, len(names)))
+
+            def draw(index: int) -> None:
+                pixels, (height, width) = reader(names[index]), self._sizes[index]
+                if pixels is not None and pixels.shape[:2] == (height, width):
+                    canvases[index % devices, index // devices - start, :height, :width] = pixels
+                else:  # It is broken, or has just changed.
                     self._sizes[index] = 0
-                else:
-                    part[index % devices, index // devices - start, : len(pixels), : pixels.shape[1]] = pixels
-            images = update(
-                images.block_until_ready(), part.reshape(devices, piece, -1), parallel.each(start)
-            )
-        return images.block_until_ready()
+
+            list(loader.parallel(draw, own, workers))
+            return parallel.place(canvases.reshape(devices, count, length))
+
+        def written(whole: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+
+        if count == slots:
+            return jax.block_until_ready(piece(0))
+        images = jnp.zeros((devices, slots, length), np.uint8, device=parallel.sharding())
+        write = parallel.map_locally(written, donate_first=True)
+        for start in np.minimum(range(0, slots, count), slots - count).tolist():
+            images = write(images, piece(start), parallel.each(start)).block_until_ready()
+        return images
 
 
 def _routes(indices: np.ndarray) -> dict[str, np.ndarray]:

@@ -48,8 +48,7 @@ class Streamed:
             ):
                 batch, drawn = sent.result()
                 self._reader.report()
-                # Programs start on this thread alone, so that all devices run them in one order.
-                yield Block(batching.change(batch, drawn) if drawn else batch, count)
+                yield batching.block(batch, drawn, count)
 
     def _begun(
         self, batching: Batching, step: int, count: int, chunk: int, workers: Executor
@@ -122,7 +121,7 @@ def of_batches(stream: Stream, batching: Batching, steps: range) -> Generator[Bl
         rows = loader.joined(some + some[-1:] * (batching.steps - len(some)))
         batch = parallel.place(parallel.shard_steps(rows, batching.steps, batching.passes))
         drawn = batching.draw(positions, rows["image"].shape[1:3])
-        yield Block(batching.change(batch, drawn) if drawn else batch, len(some))
+        yield batching.block(batch, drawn, len(some))
 
 
 def unreadable(dataset: Dataset) -> JaxresError:

@@ -121,6 +121,9 @@ class Feed:
             return room
         sample = dataclasses.replace(self._samples["training"], dataset=self.train)
         self._resident, taken = keeping.on_devices(sample, self._order(recipe), batching, room)
+        if resident := self._resident:
+            batchings = list({self._of(recipe, phase, steps_per_call) for phase in recipe.phases})
+            list(loader.parallel(lambda index: resident.program(batchings[index]), range(len(batchings))))
         return room - taken
 
     def blocks(self, recipe: Recipe, phase: Phase, steps: range, steps_per_call: int) -> Generator[Block]:

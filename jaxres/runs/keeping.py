@@ -16,10 +16,10 @@ from jaxres.data.disk_cache import Disk
 from jaxres.data.draws import Order
 from jaxres.data.loader import Shard
 from jaxres.data.reader import Budget, Reader
+from jaxres.errors import JaxresError
 from jaxres.feeding import resident
 from jaxres.feeding.batching import Batching
 from jaxres.feeding.resident import Resident
-from jaxres.errors import JaxresError
 from jaxres.runs import hosts
 from jaxres.training import memory
 

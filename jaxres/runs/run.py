@@ -108,7 +108,9 @@ def _train(
     if progress.step:
         console.say(f"Resuming {folder.path} from step {progress.step} of {recipe.steps}.")
     evaluation = plan.scoring
-    reserved = compiler.finish(plan, state, progress.step, plan.feed.compilations(recipe, plan.steps_per_call))
+    reserved = compiler.finish(
+        plan, state, progress.step, plan.feed.compilations(recipe, plan.steps_per_call)
+    )
     evaluation.room = plan.feed.place(reserved, recipe, plan.steps_per_call)
     validation = Validation(progress, recipe, plan.validation, plan.metrics, job.surgery.last_is_best, best)
 

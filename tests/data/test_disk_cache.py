@@ -68,7 +68,11 @@ def test_only_its_owner_can_read_it(run, folder):
     folder.mkdir(parents=True)
     folder.chmod(0o777)
     run().epoch()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [
+        0o700,
+        0o600,
+        0o600,
+    ]
 
 
 def test_a_folder_of_someone_elses_is_not_used(monkeypatch):

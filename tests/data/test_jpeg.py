@@ -23,7 +23,12 @@ def encoded(picture=PHOTO, orientation=None, order=">", **how):
 
 @pytest.mark.parametrize(
     "data",
-    [encoded(), encoded(orientation=1), encoded(orientation=1, order="<"), encoded(PHOTO.convert("L"), progressive=True)],
+    [
+        encoded(),
+        encoded(orientation=1),
+        encoded(orientation=1, order="<"),
+        encoded(PHOTO.convert("L"), progressive=True),
+    ],
     ids=["plain", "upright", "little-endian", "grey"],
 )
 def test_an_upright_jpeg_is_decoded_as_by_pillow(data):
