@@ -236,10 +236,12 @@ class Running(Settings):
     )
     overwrite: bool = option(False, "", "replace another run, or a finished one, in the folder")
     workers: Count | None = option(
-        None, "N", "threads that decode images (default: one for each core, up to 32)"
+        None, "N", "threads that decode images (default: one for each core, up to 64)"
     )
     cache_gb: NotNegative | None = option(
-        None, "GB", "memory for decoded images (default: a quarter of what is free, up to 8)"
+        None,
+        "GB",
+        "memory for decoded images (default: a quarter of what is free, up to 8); 0 turns every cache off",
     )
     gpu_fraction: Portion | None = option(
         None, "FRACTION", "share of each GPU's memory that JAX takes (its default: 0.75)"
