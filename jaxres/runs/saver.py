@@ -28,7 +28,7 @@ class _Taken:
 
     step: int
     state: concurrent.futures.Future[State]
-    progress: dict[str, Any] | None = None
+    progress: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Saver(Hook):
@@ -36,6 +36,7 @@ class Saver(Hook):
 
     A checkpoint is taken, and only later released for writing: whether an update ruined the weights shows
     in the next step's loss, and a ruined checkpoint must not displace a good one.
+    If the disk falls behind, a newer checkpoint takes the place of those that wait, unless the user asked for them.
     """
 
     def __init__(
@@ -54,7 +55,9 @@ class Saver(Hook):
         self._began = began - progress.seconds
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxres-saver")
         self._taken: collections.deque[_Taken] = collections.deque()
-        self._writing: concurrent.futures.Future[None] | None = None
+        self._writes: dict[int, concurrent.futures.Future[None]] = {}
+        self._writes_all = bool(running.checkpoint_every or running.keep_checkpoints)
+        self._failure: Exception | None = None
 
     def start(self, loop: Loop) -> None:
         progress = self._progress
@@ -74,13 +77,13 @@ class Saver(Hook):
             self._note_progress(loop)
 
     def wants_to_stop(self) -> bool:
-        return bool(self._writing and self._writing.done() and self._writing.exception())
+        return self._failure is not None
 
     def end(self, loop: Loop) -> None:
         self._take(loop)
         while self._taken:
             self._release()
-        hosts.on_first(lambda: self._writing and self._writing.result())
+        hosts.on_first(self._finish)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -107,13 +110,31 @@ class Saver(Hook):
                 taken.progress = {name: copy.copy(value) for name, value in vars(progress).items()}
 
     def _release(self) -> None:
-        """Starts to write the oldest that was taken, once the write before it has ended well."""
+        """Queues the oldest that was taken. The checkpoint that holds its best model must be written before it."""
         taken = self._taken.popleft()
-        if not (self._writing and self._writing.exception()):
-            self._writing = self._thread.submit(self._write, taken)
+        for step, write in reversed(
+            self._writes.items()
+        ):  # The newest first, as it may rest on an older one.
+            if self._writes_all:
+                write.result()
+            elif step != taken.progress["best_step"]:
+                write.cancel()
+        self._writes = {step: write for step, write in self._writes.items() if not write.done()}
+        self._writes[taken.step] = self._thread.submit(self._write_unless_failed, taken)
 
-    def _write(self, taken: _Taken) -> None:
-        state = taken.state.result()
+    def _finish(self) -> None:
+        self._thread.shutdown()
+        if self._failure:
+            raise self._failure
+
+    def _write_unless_failed(self, taken: _Taken) -> None:
+        try:
+            if not self._failure:
+                self._write(taken.state.result(), taken.progress)
+        except Exception as error:
+            self._failure = error
+
+    def _write(self, state: State, progress: dict[str, Any]) -> None:
         self._still_ours()
         model = self._model.replace(variables=state.result())
         rest = {"optimizer": state.optimizer, "loss_scale": state.loss_scale}
@@ -123,8 +144,7 @@ class Saver(Hook):
             if state.folded or k in state.average
         }
         rest |= {"raw": raw, "average": state.average if state.folded else {}}
-        assert taken.progress
-        self._folder.save(model, trees.flatten(rest), taken.progress, self._keep)
+        self._folder.save(model, trees.flatten(rest), progress, self._keep)
 
 
 def resume(folder: RunFolder, step: Step) -> tuple[State, Progress, Any]:

@@ -4,8 +4,10 @@ import errno
 import functools
 import shutil
 import signal
+import threading
 from unittest import mock
 
+import jax.numpy as jnp
 import optax
 import pytest
 from helpers.processes import saved_steps
@@ -229,6 +231,28 @@ def test_a_failed_background_save_stops_the_run_soon_and_says_why(finetune, tmp_
     assert steps == [4]
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["00000002"]
     assert run_folder.RunFolder(files.Path(tmp_path / "run")).newest().progress["step"] == 2
+
+
+def test_a_slow_disk_holds_no_step_up_and_still_gets_the_best_model_and_the_last(finetune, monkeypatch):
+    save, ended, written = run_folder.RunFolder.save, threading.Event(), {}
+
+    def slowly(folder, model, state, progress, keep):
+        assert ended.wait(60), "Training waits for the disk."
+        written[progress["step"]] = progress["best_step"]
+        save(folder, model, state, progress, keep)
+
+    monkeypatch.setattr(run_folder.RunFolder, "save", slowly)
+    finetune(validate_every=1, callback=lambda record: record["step"] == 6 and ended.set())
+    assert 6 in written
+    assert len(written) < 6
+    assert set(written.values()) <= set(written)
+
+
+def test_a_ruined_step_in_a_block_is_never_saved(finetune, tmp_path):
+    ruin = optax.scale_by_schedule(lambda count: jnp.where(count == 3, jnp.nan, -0.01))
+    with pytest.raises(jaxres.JaxresError, match=r"loss at step 5 is nan.*checkpoint, of step 2,"):
+        finetune(optimizer=ruin, checkpoint_every=2)
+    assert saved_steps(tmp_path / "run") == [2]
 
 
 def test_a_writer_on_another_machine_holds_the_run_until_its_heartbeat_stops(tmp_path, monkeypatch):
