@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Installs into the environment $(1). With UV=path/to/uv it takes a third of the time.
+install = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m pip install $(2)) --quiet
 
 .PHONY: bench check-accelerator demo lint test test-slow peers
 
@@ -32,14 +34,14 @@ peers: .peers/installed
 
 $(VENV)/installed: pyproject.toml requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(call install,$(VENV)) --editable .
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(call install,$(VENV)) --editable '.[dev]'
 	touch $@
 
 .peers/installed: tests/oracles/requirements.txt
 	test -x .peers/bin/python || $(PYTHON) -m venv .peers
-	.peers/bin/python -m pip install --quiet --no-compile --requirement $<
+	$(call install,.peers,--no-compile) --requirement $<
 	touch $@

@@ -4,8 +4,10 @@ import gc
 import importlib.metadata
 import os
 import pathlib
+import runpy
 import signal
 import subprocess
+import sys
 import tempfile
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -15,12 +17,22 @@ os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith(
     "0.10."
 )
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+_QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILING + _OLD_EMITTERS)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# Each core has a worker, and these libraries' idle threads would spin on the other's.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Without bytecode, each child process would compile jaxres or a framework again.
+os.environ["PYTHONDONTWRITEBYTECODE"], sys.dont_write_bytecode = "", False
+_STARTUP = os.path.join(os.path.dirname(__file__), "helpers", "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+runpy.run_path(os.path.join(_STARTUP, "sitecustomize.py"))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 # Many tests and their child processes compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "jaxres-test-cache"))
 os.environ.setdefault("JAXRES_CACHE", os.path.join(tempfile.gettempdir(), "jaxres-test-kernels"))
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import hypothesis
 import jax
@@ -33,6 +45,27 @@ import jaxres
 hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 ROOT = pathlib.Path(__file__).parent.parent
+LONG = ("test_accelerator_check.py", "test_notebooks.py", "test_manual.py", "training", "runs")
+SHORT = ("data", "graph", "layers", "surgery")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Gives each file to one worker, so that its fixtures and programs are made once.
+
+    The long files go first and the short ones last, so that the workers end together.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+
+    def place(item):
+        top = item.path.relative_to(ROOT / "tests").parts[0]
+        return (top in SHORT) - (top in LONG)
+
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="session")
@@ -49,8 +82,7 @@ def oracle():
     if not python.exists():
         pytest.skip("`make peers` has not been run")
 
-    # TensorFlow has other XLA flags. The frameworks are installed without bytecode, and compile it once.
-    environment = os.environ | {"XLA_FLAGS": "", "PYTHONDONTWRITEBYTECODE": ""}
+    environment = os.environ | {"XLA_FLAGS": ""}  # TensorFlow has other flags.
 
     def run(script, *arguments):
         command = [python, ROOT / "tests/oracles" / script, *map(str, arguments)]
@@ -91,11 +123,25 @@ def torch_recipes(oracle, tmp_path_factory):
         return dict(arrays)
 
 
+@pytest.fixture(scope="session")
+def new_programs():
+    """Gains an entry for each program that is compiled or read from the cache."""
+    found = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: event.endswith("backend_compile_duration") and found.append(event)
+    )
+    return found
+
+
 @pytest.fixture(autouse=True)
-def room_for_compiled_programs():
-    """Each compiled program holds some memory maps, and a process that runs out of its 65,530 crashes."""
+def room_for_compiled_programs(new_programs):
+    """Each compiled program holds some memory maps, and a process that runs out of its 65,530 crashes.
+
+    Counting them takes longer than most tests, so it waits for new programs.
+    """
     yield
     maps = pathlib.Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+    if new_programs and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.collect()
+    new_programs.clear()
