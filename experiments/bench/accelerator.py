@@ -208,23 +208,38 @@ class Session:
     def run_all(self) -> None:
         self.write()
         for name in PREPARING:
-            self.run(name, JAXRES_CACHE=f"{self.folder}/checking")
+            self.run(name, **self._cache(name))
             if self.parts["setup"]["status"] != "passed":
                 return
         machine = self.parts["setup"]
         # Most of a check's time is compiling. A TPU takes one process at a time.
         has_room = machine["platform"] == "gpu" and machine["cores"] >= 8 and machine["memory_gb"] >= 16
-        sharing = {"JAXRES_CACHE": f"{self.folder}/checking", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+        def check(name: str) -> None:
+            """Side by side, XLA may choose other kernels for the same program, which `resume` must not be given."""
+            self.run(
+                name, XLA_PYTHON_CLIENT_PREALLOCATE="false", **self._cache(name if has_room else "checks")
+            )
+
         with concurrent.futures.ThreadPoolExecutor(len(CHECKING) if has_room else 1) as pool:
             try:
-                list(pool.map(lambda name: self.run(name, **sharing), CHECKING))
+                list(pool.map(check, CHECKING))
             except BaseException:
                 self.ending.set()
                 raise
-        # These have their own cache, as XLA's choice of kernels is poor on a GPU that is shared. timm uses one GPU.
-        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # timm uses only one.
         for name in TIMING:
-            self.run(name, JAXRES_CACHE=f"{self.folder}/timing", CUDA_VISIBLE_DEVICES=first_gpu)
+            caches = self._cache("timing")
+            if (
+                caches and name != "finetune"
+            ):  # So XLA tunes each convolution once. The command keeps its default.
+                caches["JAX_COMPILATION_CACHE_DIR"] = f"{self.folder}/programs"
+            self.run(name, CUDA_VISIBLE_DEVICES=first_gpu, **caches)
+
+    def _cache(self, name: str) -> dict[str, str]:
+        """A new cache, so that a first run is one. A small trial saves time with the cache that it is given."""
+        shared = self.given.small and "JAXRES_CACHE" in os.environ
+        return {} if shared else {"JAXRES_CACHE": f"{self.folder}/{name}-cache"}
 
     def run(self, name: str, **environment: str) -> None:
         if name not in self.parts:
@@ -263,7 +278,9 @@ class Session:
         with self.lock:
             self.parts[name] = row
             self.write()
-            figures = [f"{key} {row[key]:.3g}" for key in ("ratio", "top1", "drift") if key in row]
+            figures = [
+                f"{key} {row[key]:.3g}" for key in ("ratio", "top1", "drift", "data_wait") if key in row
+            ]
             said = [row.get("device"), *figures, row.get("reason")]
             print(
                 f"{name:12}{row['status']:12}{row['wall_seconds']:4.0f} s ", *filter(None, said), flush=True

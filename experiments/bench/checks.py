@@ -3,6 +3,7 @@
 import concurrent.futures
 import importlib.metadata
 import json
+import math
 import os
 import pathlib
 import signal
@@ -43,7 +44,7 @@ def prepare(name: str, count: str, weights: str = "") -> dict[str, Any]:
     parts = ["train"] * int(count) + ["val"] * (int(count) // 2)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         paths = list(pool.map(lambda number: _draw_photo(parts[number], number, size), range(len(parts))))
-    batch = max(8, 2 * jax.local_device_count())
+    batch = math.lcm(8, jax.local_device_count())
     np.save("images.npy", model.preprocess(map(jaxres.read_image, paths[:batch])))
     return _machine()
 
