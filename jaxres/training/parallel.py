@@ -84,14 +84,15 @@ class Parallel:
         return jax.tree.map(copies, tree)
 
     def abstract(self, tree: Any) -> Any:
-        """The shapes that `replicate` would give a tree of these shapes."""
+        """The shapes that `replicate` would give a tree of arrays or shapes."""
 
         def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-            return jax.ShapeDtypeStruct((jax.local_device_count(), *leaf.shape), dtype, sharding=sharding)
+            return jax.ShapeDtypeStruct(
+                (jax.local_device_count(), *leaf.shape), leaf.dtype, sharding=sharding
+            )
 
         sharding = self.sharding()
-        return jax.tree.map(shape, tree)
+        return jax.tree.map(shape, jax.eval_shape(lambda own: own, tree))
 
     def fetch(self, tree: Any) -> Any:
         """The first device's values, copied to the host."""

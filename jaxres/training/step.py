@@ -132,7 +132,7 @@ class Step:
 
     def abstract_state(self) -> State:
         """The shapes of what `init` gives."""
-        shapes: State = self.parallel.abstract(jax.eval_shape(self.first_state))
+        shapes: State = self.parallel.abstract(self.first_state())
         return shapes
 
     def block(self, batch: Batch | Block) -> Block:
