@@ -77,7 +77,7 @@ def test_validation_is_in_the_training_precision_and_the_final_score_in_float32(
 @pytest.mark.parametrize(("room", "passes"), [(10**6, 1), (4 * 16 * 16 * 3 + 99, 3)], ids=["all", "half"])
 def test_validation_batches_stay_on_the_devices_if_all_fit(base, photos, monkeypatch, room, passes):
     shard, scored, reserved = Parallel.shard, [], []
-    monkeypatch.setattr(Feed, "place", lambda *arguments: reserved.append(arguments[-1]) or room)
+    monkeypatch.setattr(Feed, "place", lambda _, needed, *more: reserved.append(needed) or room)
     monkeypatch.setattr(Parallel, "shard", lambda self, batch: scored.append(batch) or shard(self, batch))
     run = jaxres.finetune(base, photos, validate_every=2, **QUICK)
     assert (len(run.history), len(scored)) == (3, 2 * passes)

@@ -87,7 +87,7 @@ def test_resuming_does_not_replay_the_data(finetune, monkeypatch):
     read, names = Reader.__call__, []
     monkeypatch.setattr(Reader, "__call__", lambda self, name: names.append(name) or read(self, name))
     finetune()
-    assert len(names) == 8 + 12  # The last step, and the validation.
+    assert len(names) == 8 + 12 + 2  # The last step, the validation, and an image a device for its shapes.
 
 
 def test_a_finished_run_says_so_and_returns_its_result(finetune, photos, tmp_path, capsys):
