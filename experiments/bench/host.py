@@ -1,9 +1,11 @@
 """What the host can feed: `finetune` with a network that costs nothing, and timm's loader. run.py starts it.
 
-Each function prints the images a second, after a first epoch that is not timed.
+The measurements print the images a second, after a first epoch that is not timed.
 """
 
 import pathlib
+import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +18,7 @@ BATCH, FILES, CLASSES = 128, 2560, 10
 EPOCHS = {"stream": 4, "disk": 10, "memory": 10, "timm": 2}
 _CACHE_GB = {"stream": 0, "disk": 0.001, "memory": None}
 _LEAST_AREA = 0.08
+_SAMPLES = 500
 
 
 def write(photos: str, folder: str) -> None:
@@ -43,6 +46,36 @@ def memory() -> None:
 def files(way: str, folder: str, workers: str = "0") -> None:
     """ImageNet's augmentation."""
     _finetune(way, folder, FILES, 224, min_area=_LEAST_AREA, workers=int(workers) or None)
+
+
+def lock(folder: str, py_spy: str) -> None:
+    """Prints the microseconds under the interpreter's lock for each streamed image, from py-spy's samples.
+
+    They count if the lock's holder is in the loop or in one of the loader's threads. One worker leaves py-spy a core.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        record = [
+            "record",
+            "--gil",
+            "--nonblocking",
+            "--format",
+            "raw",
+            "--rate",
+            str(_SAMPLES),
+            "-o",
+            f"{scratch}/out",
+        ]
+        command = [py_spy, *record, "--", sys.executable, __file__, "files", "stream", folder, "1"]
+        subprocess.run(
+            command, stdout=subprocess.DEVNULL, check=False
+        )  # It fails to wait for a child that has ended.
+        stacks = [line.rsplit(" ", 1) for line in pathlib.Path(scratch, "out").read_text().splitlines()]
+    held = sum(
+        int(count)
+        for stack, count in stacks
+        if re.search(r"/(streamed|loop)\.py|_worker \([^;]*$", stack) and "evaluation.py" not in stack
+    )
+    print(1e6 * held / _SAMPLES / (EPOCHS["stream"] * FILES))
 
 
 def timm(folder: str, workers: str) -> None:

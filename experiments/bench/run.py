@@ -76,7 +76,11 @@ def whole(command: list[str], **more: str) -> tuple[float, str, int]:
 
 def compared(measure: str, unit: str, ours: list[float], peer: list[float], **more: Any) -> Row:
     ratio = statistics.median(ours) / statistics.median(peer)
-    sides = {"jaxres": summary(ours), "peer": summary(peer), "ratio": 1 / ratio if unit == "s" else ratio}
+    sides = {
+        "jaxres": summary(ours),
+        "peer": summary(peer),
+        "ratio": 1 / ratio if unit in ("s", "µs") else ratio,
+    }
     return {"measure": measure, "unit": unit, **sides, **more}
 
 
@@ -116,6 +120,27 @@ class Bench:
     def loop(self) -> Iterator[Row]:
         for model in self.models:
             yield loop_over_step(model, BATCHES[self.platform][model], self._photos(), self.rounds)
+
+    def host(self) -> Iterator[Row]:
+        """What the host feeds to a network that costs nothing. A row without a peer stands against its mark."""
+        ours, cores = [sys.executable, f"{HERE}/host.py"], len(os.sched_getaffinity(0))
+        with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory, which gets no cache.
+            files, cache = f"{folder}/files", {"JAXRES_CACHE": os.path.abspath(f"{folder}/cache")}
+            whole([*ours, "write", self._photos(), files])
+            sides = {"memory": [*ours, "memory"], "timm": [PEER[0], ours[1], "timm", files, str(cores)]}
+            sides |= {way: [*ours, "files", way, files] for way in ("stream", "disk")}
+            found: dict[str, list[float]] = {name: [] for name in (*sides, "lock")}
+            for _ in range(self.rounds):
+                for name, command in sides.items():
+                    found[name].append(float(whole(command, **cache)[1]))
+            found["lock"].append(
+                float(whole([*ours, "lock", files, f"{HERE.parents[1]}/.peers/bin/py-spy"], **cache)[1])
+            )
+        each = [speed / cores for speed in found["memory"]]
+        yield compared("host, 32 px in memory, for each core", "images/s", each, [25_000])
+        yield compared("host, JPEG files without a cache", "images/s", found["stream"], found["timm"])
+        yield compared("host, JPEG files from the disk cache", "images/s", found["disk"], found["timm"])
+        yield compared("host, the interpreter's lock for an image", "µs", found["lock"], [30])
 
     def predict(self) -> Iterator[Row]:
         photo = str(next(pathlib.Path(self._photos()).glob("val/*/*")))

@@ -89,6 +89,7 @@ def lanes() -> int:
     return _LANES[vectors() or ""]
 
 
+@functools.cache
 def threads() -> int:
     """The number of cores that this process may use."""
     return limits.cores()
