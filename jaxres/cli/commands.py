@@ -146,19 +146,23 @@ def _complete(command: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _of_surgery(facts: dict[str, Any]) -> Result:
     groups = [f"Group {number}: {some(names, 20)}" for number, names in enumerate(facts.get("groups", ()), 1)]
-    scores = _statements(metrics.stored(facts), facts)
+    scores = [*_statements(metrics.stored(facts), facts), *_waited(facts)]
     return facts, "\n".join(
         [tables.as_text(tables.comparison(facts)), "", *scores, *groups, f"The model is in {facts['out']}."]
     )
 
 
+def _waited(scores: dict[str, Any]) -> list[str]:
+    share = scores.get("data_wait")
+    return [] if share is None else [f"The devices waited for data {share:.0%} of the training time."]
+
+
 def _of_run(run: "Run") -> Result:
-    scores, share = run.metrics, run.metrics.get("data_wait")
-    waited = "" if share is None else f" The devices waited for data {share:.0%} of the training time."
+    scores = run.metrics
     lines = [
         f"Best model, from step {scores['best_step']} of {scores['steps']}.",
         *_statements(run.described, scores),
-        f"It took {console.clock(scores['seconds'])}.{waited}",
+        " ".join([f"It took {console.clock(scores['seconds'])}.", *_waited(scores)]),
         f"Use it with: jaxres predict {shlex.quote(run.out)} IMAGE",
     ]
     return scores | {"out": run.out}, "\n".join(lines)

@@ -9,6 +9,7 @@ from helpers.processes import Child
 from helpers.support import changed, command, flat, gap, refusal
 
 import jaxres
+from jaxres.cli.main import main
 
 SHORT = ["--batch-size", 8, "--max-steps", 4]
 
@@ -47,6 +48,8 @@ def test_recovery_in_rounds_reports_what_evaluate_does_and_is_not_repeated(sourc
     assert json.loads((tmp_path / "run.json").read_text())["recipe"]["teacher"]
     assert 'id="surgery"' in (tmp_path / "report.html").read_text()
     assert command(capsys, *arguments)[1].count("already finished") == 2
+    assert main(list(map(str, arguments))) == 0
+    assert "waited for data" in capsys.readouterr().out
     assert "--macs (was 0.25, now 0.3)" in refusal(capsys, *arguments, "--macs", 0.3)
 
 
