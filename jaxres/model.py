@@ -267,7 +267,9 @@ def infer(
     A graph's default `lowering` is the fastest one, which may have no gradient.
     """
     lowering = lowering or backends.lowering(kernels=isinstance(network, Graph))
-    precision = lowering.resolve_precision(precision)
+    resolved = lowering.resolve_precision(precision)
+    # Only training notices that float16 has overflowed.
+    precision = "float32" if (precision, resolved) == ("auto", "float16") else resolved
     how, dtype = options.Options(lowering).in_precision(precision)
     with options.using(how), precisions.products(precision):
         batch = jnp.asarray(batch, dtype)

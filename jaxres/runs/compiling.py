@@ -98,7 +98,8 @@ def _programs(plan: Plan, state: State, done: int) -> dict[Hashable, Lower]:
     for phase in recipe.phases:
         if phase.end > done:
             arguments = step.arguments(state, Block(plan.feed.shapes(recipe, phase, count), count))
-            found[step, phase] = functools.partial(_lower, step.program(phase.frozen), *arguments)
+            program = step.program(phase.frozen)
+            found[program, phase] = functools.partial(_lower, program, *arguments)
     for evaluation in (plan.validation, plan.scoring):
         program = evaluation.program
         found[program] = functools.partial(_lower, program, state.result(), plan.scoring.shapes)

@@ -124,8 +124,8 @@ class Plan:
 
     @property
     def validation(self) -> Evaluation:
-        """Scores the validation set in the precision of the training."""
-        return self.scoring.in_precision(self.step.precision)
+        """Scores the validation set in the precision of the training, which gives a user's module float32."""
+        return self.scoring.in_precision(self.step.precision if self.network.graph else "float32")
 
     def record(self) -> dict[str, Any]:
         """The run's identity and recipe, as `run.json` has them."""

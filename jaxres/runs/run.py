@@ -22,8 +22,9 @@ from jaxres.runs.compiling import Compiler
 from jaxres.runs.job import Job, Plan
 from jaxres.tasks.task import Scored, Task
 from jaxres.training.evaluation import Evaluation
-from jaxres.training.hooks import DivergedError, Logging, Validation
+from jaxres.training.hooks import DivergedError, Logging, NotFiniteError, Progress, Validation
 from jaxres.training.loop import train
+from jaxres.training.step import State
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -99,26 +100,61 @@ def tested(model: Model, task: Task, part: Part | None, how: int | Evaluation) -
     return {"test": scores | {"skipped": (whole.count or 0) - scores["count"]}}
 
 
-def _train(
+def _loop(
     plan: Plan, compiler: Compiler, folder: RunFolder, still_ours: Callable[[], None]
-) -> tuple[dict[str, Any], Any, Scored | None]:
-    """Returns the result, the best variables and their scores."""
+) -> tuple[Any, Validation]:
+    """Trains from the newest checkpoint, and again from there in float32 if `auto`'s float16 overflows.
+
+    Returns the last variables, and the validation with the progress and the best.
+    """
+    began, overflowed = None, False
+    while True:
+        state, progress, best = saver.resume(folder, plan.step)
+        began = began or plan.job.began - progress.seconds
+        if progress.step:
+            console.say(f"Resuming {folder.path} from step {progress.step} of {plan.recipe.steps}.")
+        if progress.overflowed:
+            plan.step.leave_float16()
+        progress.overflowed |= overflowed
+        try:
+            return _steps(plan, compiler, folder, still_ours, state, progress, best, began)
+        except DivergedError as error:
+            if not (overflowed := isinstance(error, NotFiniteError) and plan.step.leave_float16()):
+                raise JaxresError(f"{error} {_advice(error, plan, folder, progress)}") from None
+
+
+def _advice(error: DivergedError, plan: Plan, folder: RunFolder, progress: Progress) -> str:
+    kept = hosts.on_first(folder.newest_step)
+    where = f"The last good checkpoint, of step {kept}, is kept in {folder.path}. " if kept else ""
+    at_once = "Check the starting weights, the normalisation and any loss of your own"
+    fix = at_once if progress.first_loss is None else "Lower --lr or set --clip"
+    if isinstance(error, NotFiniteError) and plan.step.precision == "float16":
+        fix = f"The network may overflow float16. Pass --precision float32, or else {fix[0].lower()}{fix[1:]}"
+    return f"{where}{fix}, and run again with another --out or with --overwrite."
+
+
+def _steps(
+    plan: Plan,
+    compiler: Compiler,
+    folder: RunFolder,
+    still_ours: Callable[[], None],
+    state: State,
+    progress: Progress,
+    best: Any,
+    began: float,
+) -> tuple[Any, Validation]:
     job, recipe, step, options = plan.job, plan.recipe, plan.step, plan.job.options
-    state, progress, best = saver.resume(folder, step)
-    if progress.step:
-        console.say(f"Resuming {folder.path} from step {progress.step} of {recipe.steps}.")
-    evaluation = plan.scoring
     reserved = compiler.finish(
         plan, state, progress.step, plan.feed.compilations(recipe, plan.steps_per_call)
     )
-    evaluation.room = plan.feed.place(reserved, recipe, plan.steps_per_call)
+    plan.scoring.room = plan.feed.place(reserved, recipe, plan.steps_per_call)
     validation = Validation(progress, recipe, plan.validation, plan.metrics, job.surgery.last_is_best, best)
 
     with signals.deferred() as request, contextlib.ExitStack() as streams:
         hooks = [
             Logging(progress, recipe, options.log_every),
             validation,
-            saver.Saver(folder, job.model, progress, recipe, options, job.began, still_ours),
+            saver.Saver(folder, job.model, progress, recipe, options, began, still_ours),
             request,
             *(
                 reporting.of(options, folder.path / run_folder.EVENTS, job.surgery.pictures)
@@ -133,22 +169,26 @@ def _train(
 
         try:
             state = train(state, step, batches, recipe.phases, hooks)
-        except DivergedError as error:
-            kept = hosts.on_first(folder.newest_step)
-            where = f"The last good checkpoint, of step {kept}, is kept in {folder.path}. " if kept else ""
-            at_once = "Check the starting weights, the normalisation and any loss of your own"
-            fix = at_once if progress.first_loss is None else "Lower --lr or set --clip"
-            raise JaxresError(
-                f"{error} {where}{fix}, and run again with another --out or with --overwrite."
-            ) from None
+        except DivergedError:
+            if any(hosts.gather(request.wants_to_stop())):  # It must not be tried again now.
+                raise request.exception() from None
+            raise
     if any(hosts.gather(request.wants_to_stop())):
         console.say(
             f"Saved step {progress.step} in {destination.out_of(folder.path)}. "
             "The same command, with that --out, resumes it."
         )
         raise request.exception()
+    return step.parallel.fetch(state.result()), validation
 
-    best, last = validation.best(), step.parallel.fetch(state.result())
+
+def _train(
+    plan: Plan, compiler: Compiler, folder: RunFolder, still_ours: Callable[[], None]
+) -> tuple[dict[str, Any], Any, Scored | None]:
+    """Returns the result, the best variables and their scores."""
+    job, recipe, options, evaluation = plan.job, plan.recipe, plan.job.options, plan.scoring
+    last, validation = _loop(plan, compiler, folder, still_ours)
+    best, progress = validation.best(), validation.progress
     scored = evaluation.final(best, job.split.val, validation.best_scored)
     broken = [
         set().union(*hosts.gather(list(map(ascii, data.broken)))) for data in (plan.feed, evaluation.data)

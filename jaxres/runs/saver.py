@@ -52,7 +52,7 @@ class Saver(Hook):
         self._folder, self._model, self._progress, self._still_ours = folder, model, progress, still_ours
         self._pauses, self._every = recipe.pauses, running.checkpoint_every
         self._keep, self._saved = max(running.keep_checkpoints or 0, 2), progress.step
-        self._began = began - progress.seconds
+        self._began = began
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxres-saver")
         self._taken: collections.deque[_Taken] = collections.deque()
         self._writes: dict[int, concurrent.futures.Future[None]] = {}

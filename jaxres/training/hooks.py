@@ -25,7 +25,11 @@ _SECONDS_BETWEEN_SHOWS = 0.1
 
 
 class DivergedError(JaxresError):
-    """The loss is not finite, or far above the first one."""
+    """The loss is far above the first one."""
+
+
+class NotFiniteError(DivergedError):
+    """The loss is infinite, or not a number."""
 
 
 @dataclasses.dataclass
@@ -35,6 +39,7 @@ class Progress:
     Attributes:
         loop_seconds: the part of `seconds` that was spent in the loop, on steps and validations.
         waited_seconds: the part of that in which the devices waited for data.
+        overflowed: the network has overflowed float16.
         history: a record for each validation.
         logs: a record for each logged step.
         sums: of the training metrics since the last validation, with `steps` as their count.
@@ -47,6 +52,7 @@ class Progress:
     seconds: float = 0.0
     loop_seconds: float = 0.0
     waited_seconds: float = 0.0
+    overflowed: bool = False
     history: list[Record] = dataclasses.field(default_factory=list)
     logs: list[Record] = dataclasses.field(default_factory=list)
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -58,10 +64,11 @@ class Progress:
 
     def check(self, step: int, loss: float, most: float = _DIVERGED) -> None:
         """Raises if the loss is not finite, or over `most` times the first."""
-        if not math.isfinite(loss) or (
-            self.first_loss is not None and loss > most * max(abs(self.first_loss), 1)
-        ):
-            raise DivergedError(f"Training diverged: the loss at step {step} is {loss:.3g}.")
+        message = "Training diverged: the loss at step {} is {:.3g}."
+        if not math.isfinite(loss):
+            raise NotFiniteError(message.format(step, loss))
+        if self.first_loss is not None and loss > most * max(abs(self.first_loss), 1):
+            raise DivergedError(message.format(step, loss))
 
 
 class Logging(Hook):

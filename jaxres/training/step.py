@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxres import backends, process
+from jaxres import backends, console, process
 from jaxres.data.loader import Batch
 from jaxres.errors import JaxresError
 from jaxres.layers import options, plain
@@ -82,6 +82,15 @@ class Step:
         self._apply = forward.adapter(self.initial, self.task.taps(), self.computation.remat)
         self._programs: dict[tuple[str, ...], Any] = {}
         self.precision = self._lowering.resolve_precision(self.settings.precision)
+        self._is_untried = self.precision == "float16"
+
+    def leave_float16(self) -> bool:
+        """Computes in float32 from now on, if float16 was jaxres's own choice. Returns whether it was."""
+        if (self.settings.precision, self.precision) != ("auto", "float16"):
+            return False
+        self.precision, self._programs = "float32", {}
+        console.say("The network overflows float16, so it trains in float32.")
+        return True
 
     def init(self) -> State:
         """The state before the first step: a tree with a leading axis over this host's devices."""
@@ -105,6 +114,9 @@ class Step:
             backends.wait_on_cpu(state.step)
             state, figures = self.update(state, self.block(self._checked(images, labels)))
             metrics = dict(zip(figures.names, _columns(figures.values.addressable_data(0)), strict=True))
+        is_first, self._is_untried = self._is_untried, False
+        if is_first and not np.isfinite(metrics["loss"]) and self.leave_float16():  # The update was undone.
+            return self(state._replace(step=state.step - 1), images, labels)
         del metrics["stop"]
         return state, metrics
 
@@ -211,7 +223,10 @@ class Step:
         if self.folded:
             new = new._replace(folded=unfold.folded(trees.update(new.variables, average), state.folded))
         if self.precision == "float16":
-            new = _rescale(state, new, jnp.isfinite(norm))
+            finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+            new = _rescale(state, new, finite)
+            # Gradients that overflow at the least scale would undo every step, unnoticed.
+            metrics["loss"] = jnp.where(finite | (state.loss_scale > 1), metrics["loss"], jnp.nan)
         return new._replace(step=state.step + 1), metrics
 
     def _in_backward_order(self, grads: Flat) -> Flat:
