@@ -27,6 +27,11 @@ def of(
     return found + ([_Calling(options.callback)] if options.callback else [])
 
 
+def of_other_hosts(options: RunOptions) -> list[Hook]:
+    """They show nothing, but must end their calls at the same steps as the first host."""
+    return [_Bounds(min(options.profile), max(options.profile))] if options.profile else []
+
+
 def _say(record: Record) -> None:
     if "val" not in record:
         figures = record["train"] | ({"lr": record["lr"]} if "lr" in record else {})
@@ -42,16 +47,24 @@ class _Calling(Hook):
         self._function(copy.deepcopy(record))
 
 
-class _Profile(Hook):
-    """Traces the steps from the first to the last into a local folder, and then copies that."""
+class _Bounds(Hook):
+    """Lets no call hold both steps from the first to the last, and others."""
 
-    def __init__(self, first: int, last: int, folder: files.Path) -> None:
-        self._steps, self._folder, self._traced = range(first, last + 1), folder, False
-        self._local: tempfile.TemporaryDirectory[str] | None = None
+    def __init__(self, first: int, last: int) -> None:
+        self._steps = range(first, last + 1)
 
     def next_stop(self, loop: Loop) -> int:
         edges = (self._steps[0] - 1, self._steps[-1])
         return next((step for step in edges if step > loop.steps_done), loop.last_step)
+
+
+class _Profile(_Bounds):
+    """Traces the steps from the first to the last into a local folder, and then copies that."""
+
+    def __init__(self, first: int, last: int, folder: files.Path) -> None:
+        super().__init__(first, last)
+        self._folder, self._traced = folder, False
+        self._local: tempfile.TemporaryDirectory[str] | None = None
 
     def before_step(self, loop: Loop, batch: Mapping[str, Any]) -> None:
         if (loop.steps_done + 1 in self._steps) != bool(self._local):

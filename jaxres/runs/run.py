@@ -159,7 +159,7 @@ def _steps(
             *(
                 reporting.of(options, folder.path / run_folder.EVENTS, job.surgery.pictures)
                 if hosts.is_first()
-                else ()
+                else reporting.of_other_hosts(options)
             ),
         ]
 

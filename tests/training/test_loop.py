@@ -12,6 +12,8 @@ from helpers.support import assert_close, changed, images
 
 import jaxres
 from jaxres import backends
+from jaxres.recipes.options import RunOptions
+from jaxres.reporting import hooks as reporting
 from jaxres.training import blocks, optimizers, waiting
 from jaxres.training.loop import Hook, Loop, Phase, train
 from jaxres.training.parallel import Block
@@ -179,3 +181,9 @@ def test_a_full_device_names_the_fix(tiny):
     with pytest.raises(jaxres.JaxresError, match=message):  # It may show only in the next call.
         state, _ = step(step.init(), X[:8], Y[:8])
         step(state, X[:8], Y[:8])
+
+
+def test_every_host_ends_its_calls_where_a_profile_begins_and_ends(step):
+    seen = Cutting()
+    in_blocks(step, seen, *reporting.of_other_hosts(RunOptions.only({"profile": [2, 3]})))
+    assert seen.calls == [0, 1, 3, 4]
