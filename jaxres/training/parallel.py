@@ -142,7 +142,8 @@ class Parallel:
         mapped = jax.shard_map(
             on_one, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
         )
-        return jax.jit(mapped, in_shardings=sharding, donate_argnums=(0,) if donate_first else ())
+        jitted = jax.jit(mapped, in_shardings=sharding, donate_argnums=(0,) if donate_first else ())
+        return _Placing(jitted, self.place) if jax.process_count() > 1 else jitted
 
     def each(self, value: Any) -> np.ndarray:
         """A value for every local device."""
@@ -182,6 +183,23 @@ class Parallel:
     def gather(self, tree: Any) -> Any:
         """Inside a mapped function: every device's rows, in the order of the global batch."""
         return jax.lax.all_gather(tree, self.axis, tiled=True) if jax.lax.axis_size(self.axis) > 1 else tree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Placing:
+    """A jitted function that places numpy arguments itself, which JAX refuses to do with several hosts."""
+
+    jitted: Any
+    place: Callable[[Any], Any]
+
+    def __call__(self, *trees: Any) -> Any:
+        return self.jitted(*self._placed(trees))
+
+    def lower(self, *trees: Any) -> Any:
+        return self.jitted.lower(*self._placed(trees))
+
+    def _placed(self, arguments: Any) -> Any:
+        return jax.tree.map(lambda x: self.place(x) if isinstance(x, np.ndarray) else x, arguments)
 
 
 def _on_first_device(leaf: jax.Array) -> jax.Array:

@@ -137,7 +137,7 @@ def test_every_layout_gives_the_same_run_and_resumes_the_others(start, tmp_path)
 
 
 def test_two_processes_of_two_devices_give_the_run_of_one_device(start, tmp_path):
-    options = (6, "--lr", 1e-4, "--no-report")
+    options = (6, "--lr", 1e-4, "--no-report", "--cutmix", 1)
     for child in (start("one", *options), *pair(start, "pair", *options)):
         child.wait()
     assert_equal_to_rounding(tmp_path / "pair", tmp_path / "one")
