@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxres.data import colour, draws
+from jaxres.data import colour, cropping, draws
 from jaxres.data.draws import Use
-from jaxres.data.windows import Axis, Windows
+from jaxres.data.mask_reader import IGNORE
+from jaxres.data.windows import Axis, Windows, picked
+from jaxres.preprocessing import Preprocessing
 
 _ASPECTS = (3 / 4, 4 / 3)
 _TRIES = 10
@@ -71,6 +73,29 @@ class Augmentation:
         flips = (False, self.flip and draws.uniform(seed, Use.FLIP, positions, 1) < 0.5)
         rows, columns = map(Axis.of, self.size, sides, start, length, shown, place, flips)
         return rows, columns
+
+    def cut(
+        self,
+        seed: int,
+        positions: np.ndarray,
+        images: list[np.ndarray],
+        preprocessing: Preprocessing,
+        crops: np.ndarray,
+        slots: np.ndarray,
+    ) -> None:
+        """On the host: writes each image's crop into its slot."""
+        found = self.windows(seed, positions, np.array([pixels.shape[:2] for pixels in images]))
+        cropping.cut(images, found, preprocessing, crops, slots)
+        for row, pixels in enumerate(images) if self.scales else ():
+            crops[slots[row], ..., -1] = picked(pixels[..., -1], cropping.one(found, row))
+        for axis, lines in zip(found, (crops, crops.swapaxes(1, 2)), strict=True):
+            if not axis.inside.all():
+                rows, outside = np.nonzero(~axis.inside)
+                lines[slots[rows], outside] = self.fill(preprocessing)
+
+    def fill(self, preprocessing: Preprocessing) -> np.ndarray:
+        """The pixel outside an image. A mask is its last band."""
+        return np.array(preprocessing.mean_colour + [IGNORE] * bool(self.scales), np.uint8)
 
     def draw(self, seed: int, positions: np.ndarray) -> dict[str, Any]:
         """What `recoloured` needs, with a row for each position. It is empty if nothing comes after the crop."""

@@ -63,11 +63,36 @@ class Entry(NamedTuple):
     microseconds: int
     total: int = 0
 
+    def lost_since(self, began: float) -> float:
+        """The seconds by which using the disk since then took longer than decoding. One stall counts little."""
+        return min(time.perf_counter() - began, _MOST_SECONDS_AT_ONCE) - self.microseconds / 1e6
+
     def summed(self, pixels: np.ndarray) -> int:
         """What `total` must be. Adding 64-bit words is as fast as memory, which a CRC is not."""
         flat, whole = pixels.reshape(-1), pixels.size // 8 * 8
         words = int(np.add.reduce(flat[:whole].view(np.uint64))) + int.from_bytes(flat[whole:].data)
         return (words + sum(self[:-1])) % 2**64
+
+
+class Mapped:
+    """An open file of pixels."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._memory: mmap.mmap | bytes = b""
+
+    def __call__(self, entry: Entry) -> np.ndarray | None:
+        """An image, if it is whole."""
+        memory, end = self._memory, entry.offset + entry.height * entry.width * entry.bands
+        try:
+            if end > os.fstat(self.descriptor).st_size:  # Reading past a mapped file's end kills a process.
+                return None
+            if end > len(memory):
+                self._memory = memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+            pixels = np.ndarray(entry[2:5], np.uint8, memory, entry.offset)
+        except (OSError, ValueError, TypeError):
+            return None
+        return pixels if pixels.size and entry.summed(pixels) == entry.total else None
 
 
 class Disk:
@@ -113,7 +138,12 @@ class Disk:
 
 
 class DiskCache:
-    """One set's images. Any thread may use it. If the disk proves slower than decoding, it is left alone."""
+    """One set's images. Any thread may use it. If the disk proves slower than decoding, it is left alone.
+
+    Attributes:
+        entries: its images, by key.
+        is_old: it had some when it was opened.
+    """
 
     def __init__(self, disk: Disk, path: pathlib.Path) -> None:
         self._disk, self._lock, self._seconds_lost = disk, threading.Lock(), 0.0
@@ -122,27 +152,17 @@ class DiskCache:
         rows = path.with_suffix(".index").read_bytes()
         torn = bytes(-len(rows) % _ENTRY.size)
         os.write(self._index, torn)
-        self._entries = {row[0]: Entry(*row) for row in _ENTRY.iter_unpack(rows + torn)}
+        self.entries = {row[0]: Entry(*row) for row in _ENTRY.iter_unpack(rows + torn)}
         self._length = _size(path)
-        self._mapped: mmap.mmap | bytes = b""
+        self.mapped, self.is_old = Mapped(self._pixels), bool(rows)
 
     def read(self, key: int) -> tuple[np.ndarray, Entry] | None:
         """An image, if it is there and whole."""
-        if not (entry := self._entries.get(key)) or self._seconds_lost > _MOST_SECONDS_LOST:
+        if not (entry := self.entries.get(key)):
             return None
-        began, mapped = time.perf_counter(), self._mapped
-        end = entry.offset + entry.height * entry.width * entry.bands
-        try:
-            if end > os.fstat(self._pixels).st_size:  # Reading past a mapped file's end kills a process.
-                return None
-            if end > len(mapped):
-                self._mapped = mapped = mmap.mmap(self._pixels, 0, access=mmap.ACCESS_READ)
-            pixels = np.ndarray(entry[2:5], np.uint8, mapped, entry.offset)
-        except (OSError, ValueError, TypeError):
-            return None
-        is_whole = pixels.size and entry.summed(pixels) == entry.total
-        self._compare(time.perf_counter() - began, entry)
-        return (pixels, entry) if is_whole else None
+        began, pixels = time.perf_counter(), self.mapped(entry)
+        self.lose(entry.lost_since(began))
+        return None if pixels is None else (pixels, entry)
 
     def write(self, key: int, pixels: np.ndarray, checksum: int, side: int, seconds: float) -> bool:
         """Adds an image that took so long to decode, if there is room."""
@@ -165,20 +185,22 @@ class DiskCache:
                     entry._replace(offset=end - written, total=(total + end - written) % 2**64),
                 )
                 os.write(self._index, _ENTRY.pack(*entry))
-                self._compare(time.perf_counter() - began, entry)
+                self.lose(entry.lost_since(began))
         except OSError:
             self._disk.room = 0
             return False
-        self._entries[key] = entry
+        self.entries[key] = entry
         return True
 
-    def _compare(self, seconds: float, entry: Entry) -> None:
-        lost = min(seconds, _MOST_SECONDS_AT_ONCE) - entry.microseconds / 1e6
-        before, self._seconds_lost = self._seconds_lost, max(self._seconds_lost + lost, 0)
-        if before <= _MOST_SECONDS_LOST < self._seconds_lost:
-            console.say(
-                f"The disk of {self._disk.folder} is slower than decoding, so this run no longer uses it."
-            )
+    def lose(self, seconds: float) -> None:
+        """Adds to what the disk has lost against decoding."""
+        if self._seconds_lost <= _MOST_SECONDS_LOST:
+            self._seconds_lost = max(self._seconds_lost + seconds, 0)
+            if self._seconds_lost > _MOST_SECONDS_LOST:
+                self.entries, self.is_old = {}, False
+                console.say(
+                    f"The disk of {self._disk.folder} is slower than decoding, so this run no longer uses it."
+                )
 
     def _opened(self, path: pathlib.Path) -> int:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)

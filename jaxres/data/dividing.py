@@ -21,7 +21,6 @@ from jaxres.errors import JaxresError, some
 
 MOST_READ = 100_000
 """A training set up to this size is read before the run. Of a larger one only a sample is."""
-WITHHELD = "it is a copy of an image that is scored"
 _SAMPLED = 1000
 _TITLES = {"val": "Validation", "test": "Test"}
 
@@ -298,19 +297,11 @@ def _changed_since(train: Dataset, read: np.ndarray, time: float) -> bool:
 
 def _withholding(train: Dataset, digests: np.ndarray) -> Dataset:
     """The set, in which an image with one of these digests is skipped when it is met."""
-    fetch, withheld = train.fetch, frozenset(digests.tolist())
-
-    def checked(name: str) -> images.Stored:
-        image = fetch(name)
-        if digest(image) in withheld:
-            raise images.BadImageError(name, WITHHELD)
-        return image
-
     account.note(
         "Copies",
         "the set is too large to read first, so exact copies of scored images are skipped as they are met.",
     )
-    return dataclasses.replace(train, fetch=checked)
+    return dataclasses.replace(train, fetch=images.Withholding(train.fetch, frozenset(digests.tolist())))
 
 
 def _say_held_out(train: Dataset, val: Dataset, pool: _Pool, seed: int) -> None:

@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".npy"),
 )
 """Which of a folder's files are meant as images."""
+WITHHELD = "it is a copy of an image that is scored"
 # Pillow knows more, but reads some of those, such as EPS, by running a program on the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
 
@@ -63,6 +64,20 @@ class Files:
         if "://" in name or name.startswith("~/"):
             return os.path.expanduser(name)
         return posixpath.join(self.root, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Withholding:
+    """Fetches a set's images, of which those with one of these digests count as broken."""
+
+    fetch: Callable[[str], Stored]
+    digests: frozenset[int]
+
+    def __call__(self, name: str) -> Stored:
+        image = self.fetch(name)
+        if digest(image) in self.digests:
+            raise BadImageError(name, WITHHELD)
+        return image
 
 
 def digest(*parts: Stored) -> int:

@@ -44,8 +44,10 @@ class Reader:
 
     Attributes:
         broken: why each image that could not be read so far was skipped.
-        budget: the memory that it may keep images in.
-        disk: where it keeps them first.
+        memory: the images that it keeps there, by name.
+        disk: where it keeps images first.
+        keys: by name, those that it has met on that disk.
+        is_full: whether its caches had no room for the last image that it decoded.
         reads_files: whether it has decoded a file, and not only taken images from memory.
     """
 
@@ -56,17 +58,18 @@ class Reader:
         short_side: int | None = None,
     ) -> None:
         """With `short_side`, larger images are reduced to it for training; without, fitted for evaluation."""
-        self.preprocessing, self.broken, self.budget = preprocessing, dict[str, str](), Budget(0)
+        self.preprocessing, self.broken, self._budget = preprocessing, dict[str, str](), Budget(0)
         self.disk: DiskCache | None = None
-        self._fetch, self._short_side, self._reported, self.reads_files = fetch, short_side, 0, False
-        self._memory: dict[str, np.ndarray] = {}
-        self._keys: dict[str, int] = {}
+        self._fetch, self.short_side, self._reported = fetch, short_side, 0
+        self.reads_files = self.is_full = False
+        self.memory: dict[str, np.ndarray] = {}
+        self.keys: dict[str, int] = {}
 
     def __call__(self, name: str) -> np.ndarray | None:
         """The image as uint8 with the model's bands, or None if it is broken."""
-        if (pixels := self._memory.get(name)) is not None:
+        if (pixels := self.memory.get(name)) is not None:
             return pixels
-        if self.disk and name in self._keys and (found := self.disk.read(self._keys[name])):
+        if self.disk and name in self.keys and (found := self.disk.read(self.keys[name])):
             return found[0]
         return self.inspect(name, checksum=False)[0]
 
@@ -76,20 +79,27 @@ class Reader:
             stored = self._stored(name)
             is_file = isinstance(stored[0], bytes)
             self.reads_files |= is_file
-            if disk := self.disk if is_file else None:
-                self._keys[name] = key = images.digest(*stored)
-                if found := disk.read(key):
-                    return found[0], found[1].checksum, found[1].side
+            disk = self.disk if is_file else None
+            key = images.digest(*stored) if disk else 0
+            if disk and (found := disk.read(key)):
+                self.keys[name] = key
+                return found[0], found[1].checksum, found[1].side
             began = time.perf_counter()
             pixels, side, contents = self._read(name, *stored)
         except images.BadImageError as error:
             self.broken[name] = error.reason
             return None, 0, 0
         seconds, crc = time.perf_counter() - began, _crc(contents) if checksum or disk else 0
-        is_kept = name in self._memory or (disk and disk.write(key, pixels, crc, side, seconds))
-        if not is_kept and self.budget.take(pixels.nbytes):
-            self._memory[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
+        if disk and disk.write(key, pixels, crc, side, seconds):
+            self.keys[name] = key
+        elif name not in self.memory and self._budget.take(pixels.nbytes):
+            self.memory[name] = pixels = pixels.copy()  # A crop would keep the whole image alive.
+        self.is_full = name not in self.memory and name not in self.keys
         return pixels, crc, side
+
+    def keep_in(self, budget: Budget, disk: DiskCache | None = None) -> None:
+        """Gives it its caches."""
+        self._budget, self.disk, self.is_full = budget, disk, False
 
     def settings(self) -> str:
         """A digest of all that decides an image's pixels, beside its file."""
@@ -101,11 +111,11 @@ class Reader:
             simplejpeg.__version__,
             bool(machine.vectors()),
         ]
-        return hashlib.sha256(repr([self._short_side, fields, code]).encode()).hexdigest()
+        return hashlib.sha256(repr([self.short_side, fields, code]).encode()).hexdigest()
 
     def forget(self) -> None:
         """Frees the images in memory, as the devices now hold them."""
-        self._memory, self.budget = {}, Budget(0)
+        self.memory, self._budget = {}, Budget(0)
 
     def scored(self, name: str | None, label: Any) -> dict[str, Any]:
         """A row of a batch to score. A broken image, or none, has weight 0."""
@@ -144,20 +154,20 @@ class Reader:
     def _decode(self, data: images.Stored, name: str) -> np.ndarray:
         raw, within = self.preprocessing.channels == "raw", self.preprocessing.pixel_range
         pixels = (
-            jpeg.decode(data, self._short_side)
-            if self._short_side and isinstance(data, bytes) and not raw
+            jpeg.decode(data, self.short_side)
+            if self.short_side and isinstance(data, bytes) and not raw
             else None
         )
-        return images.decode(data, name, raw, self._short_side, within) if pixels is None else pixels
+        return images.decode(data, name, raw, self.short_side, within) if pixels is None else pixels
 
     def _prepare(self, pixels: np.ndarray, name: str) -> np.ndarray:
         try:
             pixels = self.preprocessing.to_bands(pixels)
         except JaxresError as error:
             raise JaxresError(f"{name}: {error}") from error
-        if self._short_side is None:
+        if self.short_side is None:
             return self.preprocessing.fit(pixels)
-        scale = self._short_side / min(pixels.shape[:2])
+        scale = self.short_side / min(pixels.shape[:2])
         if scale > 0.75:
             return pixels
         size = (round(len(pixels) * scale), round(pixels.shape[1] * scale))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 
 from jaxres.data.augment import Augmentation
 from jaxres.data.loader import Batch, Shard
-from jaxres.data.mask_reader import IGNORE
 from jaxres.data.mixing import Mixing
 from jaxres.preprocessing import Preprocessing
 from jaxres.training.parallel import Block, Parallel
@@ -39,8 +39,8 @@ class Batching:
 
     @property
     def fill(self) -> np.ndarray:
-        """The pixel outside an image. A mask is its last band."""
-        return np.array(self.preprocessing.mean_colour + [IGNORE] * self.has_masks, np.uint8)
+        """See `Augmentation.fill`."""
+        return self.augmentation.fill(self.preprocessing)
 
     @property
     def has_masks(self) -> bool:
@@ -104,11 +104,13 @@ def laid_out(rows: Any, positions: np.ndarray) -> Any:
     return jax.tree.map(lambda x: x.reshape(*positions.shape, *x.shape[1:]), rows)
 
 
-def each_image(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
-    """Maps over steps x passes x images. A CPU takes one at a time, and so runs only the branch that was drawn."""
+def each_image(function: Callable[..., jax.Array], *arguments: Any, together: bool = False) -> jax.Array:
+    """Maps over steps x passes x images. Unless `together`, a CPU takes one at a time, and skips branches."""
     shape = jax.tree.leaves(arguments)[0].shape[:3]
     rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), arguments)
-    found: jax.Array = jax.lax.map(lambda row: function(*row), rows, batch_size=_images_at_once())
+    found: jax.Array = jax.lax.map(
+        lambda row: function(*row), rows, batch_size=math.prod(shape) if together else _images_at_once()
+    )
     return found.reshape(*shape, *found.shape[1:])
 
 

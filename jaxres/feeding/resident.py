@@ -92,7 +92,7 @@ class Resident:
 
         shape = cut[0].side.shape[:3]
         canvases = _gathered(images, routes, math.prod(shape), batching.parallel.axis).reshape(*shape, -1)
-        return batching.labelled(each_image(crop, canvases, cut), labels)
+        return batching.labelled(each_image(crop, canvases, cut, together=not resizes), labels)
 
     def _uploaded(self, reader: Reader, parallel: Parallel, workers: int | None) -> Any:
         """Devices x slots x bytes. A large set is sent in pieces, so the host needs no copy of the whole."""

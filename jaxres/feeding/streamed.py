@@ -1,25 +1,31 @@
-"""Blocks from images on the host. Threads read and crop chunks straight into a block, some blocks ahead."""
+"""Blocks from images on the host. Threads have chunks cropped straight into a block, some blocks ahead."""
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Generator, Iterator
-from concurrent.futures import Executor, Future
+import sys
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from jaxres.data import cropping, loader, windows
+from jaxres.data import loader
 from jaxres.data.dataset import Dataset
 from jaxres.data.draws import Order
 from jaxres.data.reader import Reader
 from jaxres.data.sources.streams import Stream
 from jaxres.errors import JaxresError
 from jaxres.feeding.batching import Batching, laid_out
+from jaxres.feeding.workers import Workers
 from jaxres.training.parallel import Block
 
 MOST_BROKEN_IN_A_ROW = 1000
-_CHUNK_PIXELS, _LEAST_CHUNK, _MOST_CHUNK = 32 * 224**2, 4, 512
+_CHUNK_PIXELS, _LEAST_CHUNK, _MOST_CHUNK = 64 * 224**2, 4, 512
 _BLOCKS_AHEAD = 2
+_LEAST_FOR_WORKERS = 2000
+"""So many images repay the start of the processes."""
 _ALIGNMENT = 64
 """On a CPU, JAX takes an array without a copy if its address is a multiple of this."""
 
@@ -34,56 +40,59 @@ class Streamed:
         """Those of these steps. The next image stands in for one that is broken."""
         rows, threads = batching.positions(0).size, batching.shard.threads
         chunk = min(max(_CHUNK_PIXELS // math.prod(batching.augmentation.size), _LEAST_CHUNK), _MOST_CHUNK)
-        with loader.pool(1) as sender, loader.pool(threads) as workers:
+        ahead = max(_BLOCKS_AHEAD, 2 * threads // math.ceil(rows / chunk))
+        workers = Workers(batching.augmentation, batching.seed, threads, self._dataset.fetch, self._reader)
+        is_long = len(steps) * rows / batching.steps >= _LEAST_FOR_WORKERS
+        can_work = sys.platform == "linux" and self._reader.reads_files and not batching.has_masks
+        cut = functools.partial(self._cut, batching, workers if is_long and can_work else None)
+        with contextlib.closing(workers), loader.pool(1) as sender, loader.pool(threads) as pool:
 
             def begin(step: int) -> tuple[Future[Any], int]:
                 count = min(batching.steps, steps.stop - step)
-                return sender.submit(
-                    self._sent, batching, *self._begun(batching, step, count, chunk, workers)
-                ), count
+                begun = self._begun(batching, step, count, chunk, functools.partial(pool.submit, cut))
+                return sender.submit(self._sent, batching, *begun), count
 
-            begun = map(begin, steps[:: batching.steps])
-            for sent, count in loader.ahead(
-                begun, max(_BLOCKS_AHEAD, 2 * threads // math.ceil(rows / chunk))
-            ):
+            for sent, count in loader.ahead(map(begin, steps[:: batching.steps]), ahead):
                 batch, drawn = sent.result()
                 self._reader.report()
                 yield batching.block(batch, drawn, count)
 
     def _begun(
-        self, batching: Batching, step: int, count: int, chunk: int, workers: Executor
+        self, batching: Batching, step: int, count: int, chunk: int, submit: Callable[..., Future[None]]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Future[None]]]:
-        """A block's positions, its crops and its images' indices, with the tasks that fill the last two."""
+        """A block's positions, its crops and its images' indices, with the tasks that fill the crops."""
         positions = batching.positions(step)
         crops = _aligned((positions.size, *batching.augmentation.size, len(batching.fill)))
-        indices, slots = np.zeros(positions.size, int), np.arange(positions.size).reshape(positions.shape)
-        crops[slots[:, count:]] = 0
-
-        def fill(own: np.ndarray) -> None:
-            indices[own] = self._cut(batching, positions.ravel()[own], crops, own)
-
-        parts = np.array_split(slots[:, :count].ravel(), math.ceil(slots[:, :count].size / chunk))
-        return positions, crops, indices, [workers.submit(fill, own) for own in parts]
+        row, tasks = positions.ravel(), []
+        indices = self._order(row)
+        # A short block has padding after each device's rows.
+        each = positions[0].size if count < batching.steps else len(row)
+        used = each * count // batching.steps
+        for first in range(0, len(row), each):
+            crops[first + used : first + each] = 0
+            ends = np.linspace(first, first + used, math.ceil(used / chunk) + 1, dtype=int).tolist()
+            tasks += [submit(row[a:b], indices[a:b], crops[a:b]) for a, b in itertools.pairwise(ends)]
+        return positions, crops, indices, tasks
 
     def _cut(
-        self, batching: Batching, positions: np.ndarray, crops: np.ndarray, slots: np.ndarray
-    ) -> np.ndarray:
-        """Fills these slots with the crops of these positions, and returns their images' indices."""
-        indices, names, read = self._order(positions), self._dataset.names, self._reader
-        found = [read(names[index]) for index in indices.tolist()]
-        for row in [row for row, pixels in enumerate(found) if pixels is None]:
-            indices[row], found[row] = self._stand_in(positions[row])
-        images: list[np.ndarray] = found  # type: ignore[assignment]
-        sizes = np.array([pixels.shape[:2] for pixels in images])
-        cut = batching.augmentation.windows(batching.seed, positions, sizes)
-        cropping.cut(images, cut, batching.preprocessing, crops, slots)
-        for row, pixels in enumerate(images) if batching.has_masks else ():
-            crops[slots[row], ..., -1] = windows.picked(pixels[..., -1], cropping.one(cut, row))
-        for axis, lines in zip(cut, (crops, crops.swapaxes(1, 2)), strict=True):
-            if not axis.inside.all():
-                rows, outside = np.nonzero(~axis.inside)
-                lines[slots[rows], outside] = batching.fill
-        return indices
+        self,
+        batching: Batching,
+        workers: Workers | None,
+        positions: np.ndarray,
+        indices: np.ndarray,
+        crops: np.ndarray,
+    ) -> None:
+        """Fills a chunk's crops, and changes the index of an image that has a stand-in."""
+        reader, names = self._reader, [self._dataset.names[index] for index in indices.tolist()]
+        if rows := workers.cut(positions, names, crops) if workers else list(range(len(names))):
+            found = []
+            for row in rows:
+                if (pixels := reader(names[row])) is None:
+                    indices[row], pixels = self._stand_in(positions[row])
+                found.append(pixels)
+            batching.augmentation.cut(
+                batching.seed, positions[rows], found, batching.preprocessing, crops, np.array(rows)
+            )
 
     def _stand_in(self, position: int) -> tuple[int, np.ndarray]:
         for index in self._order(position + np.arange(1, MOST_BROKEN_IN_A_ROW)).tolist():

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxres import console
-from jaxres.data import cropping, dividing, loader, passes
+from jaxres.data import cropping, images, loader, passes
 from jaxres.data.augment import Augmentation
 from jaxres.data.dataset import Dataset
 from jaxres.data.draws import Order
@@ -115,16 +115,20 @@ class Feed:
         """
         batching = self._of(recipe, recipe.phases[-1], steps_per_call)
         room = keeping.device_room(reserved, batching, self._cache_gb)
-        if isinstance(self.train, Stream) or recipe.steps * recipe.accumulate * recipe.batch_size < len(
-            self.train
-        ):
+        shown = recipe.steps * recipe.accumulate * recipe.batch_size
+        if isinstance(self.train, Stream) or shown < len(self.train):
             return room
         sample = dataclasses.replace(self._samples["training"], dataset=self.train)
-        self._resident, taken = keeping.on_devices(sample, self._order(recipe), batching, room)
+        kept = np.array(self._reader.preprocessing.size)
+        resizes = any(
+            _augmentation(recipe, phase.size or recipe.train_size).resizes(kept) for phase in recipe.phases
+        )
+        own = room or (0 if resizes else keeping.cpu_room(shown, self._cache_gb))
+        self._resident, taken = keeping.on_devices(sample, self._order(recipe), batching, own)
         if resident := self._resident:
             batchings = list({self._of(recipe, phase, steps_per_call) for phase in recipe.phases})
             list(loader.parallel(lambda index: resident.program(batchings[index]), range(len(batchings))))
-        return room - taken
+        return max(room - taken, 0)
 
     def blocks(self, recipe: Recipe, phase: Phase, steps: range, steps_per_call: int) -> Generator[Block]:
         """This host's batches of these steps, on the devices. A stream may end before they do."""
@@ -137,10 +141,8 @@ class Feed:
     def first_images(self, recipe: Recipe, steps: range) -> np.ndarray:
         """This host's of these steps of the first phase, in their order."""
         with contextlib.closing(self.blocks(recipe, recipe.phases[0], steps, 1)) as blocks:
-            images = np.concatenate(
-                [np.moveaxis(np.asarray(block.arrays["image"]), 0, 2) for block in blocks]
-            )
-        return images.reshape(-1, *images.shape[4:])
+            found = np.concatenate([np.moveaxis(np.asarray(block.arrays["image"]), 0, 2) for block in blocks])
+        return found.reshape(-1, *found.shape[4:])
 
     def _of(self, recipe: Recipe, phase: Phase, steps: int) -> Batching:
         size = phase.size or recipe.train_size
@@ -190,7 +192,7 @@ class Feed:
         reader.report()
         table = np.concatenate(hosts.gather(np.array(rows, np.int64).reshape(-1, 3)))
         index, checksums, sides = table[table[:, 0].argsort()].T
-        withheld = sum(hosts.gather(sum(reason == dividing.WITHHELD for reason in reader.broken.values())))
+        withheld = sum(hosts.gather(sum(reason == images.WITHHELD for reason in reader.broken.values())))
         readable = int(np.count_nonzero(sides))
         passes.refuse_unreadable(
             dataset.origin, readable, max(len(sides) - withheld, readable), reader.broken

@@ -27,6 +27,7 @@ _SAMPLED = 16
 _SHARE_OF_MEMORY, _MOST_MEMORY = 0.25, 8e9
 _SHARE_OF_DEVICE = 0.8
 _BLOCKS_ON_DEVICE = 8
+_LEAST_SHOWN_ON_A_CPU = 100_000
 _LARGEST_CANVAS = 32
 """In crops. One panorama widens the canvas, and so the work, for every image."""
 
@@ -57,17 +58,16 @@ class Sample:
 
 def give_caches(samples: Mapping[str, Sample], cache_gb: float | None) -> None:
     """Gives each part's reader memory and, from the first part that does not fit in it, a cache on disk."""
-    free = min(limits.free_memory() * _SHARE_OF_MEMORY, _MOST_MEMORY) if cache_gb is None else cache_gb * 1e9
-    left = min(hosts.gather(float(free)))
+    left = _host_room(cache_gb)
     budget, disk = Budget(left), None
     for part, sample in samples.items():
         reader, dataset = sample.reader, sample.dataset
-        reader.budget = budget
+        reader.keep_in(budget)
         if sample.size <= left:
             left -= sample.size
         elif cache_gb != 0 and reader.reads_files and (disk := disk or Disk.found()):
             name = hashlib.sha256(repr([dataset.location, reader.settings()]).encode()).hexdigest()[:16]
-            reader.disk = disk.open(f"{part}-{name}", len(dataset), sample.size)
+            reader.keep_in(budget, disk.open(f"{part}-{name}", len(dataset), sample.size))
             if reader.disk:
                 console.say(
                     f"Keeping the decoded {part} images, about {sample.size / 1e9:.2g} GB, in {disk.folder}, up to a "
@@ -76,7 +76,7 @@ def give_caches(samples: Mapping[str, Sample], cache_gb: float | None) -> None:
 
 
 def device_room(reserved: int, batching: Batching, cache_gb: float | None) -> int:
-    """The bytes for images on each device, beside what the programs need. A CPU's images stay with the host.
+    """The bytes for images on each device, beside what the programs need. A CPU has none.
 
     What else is on a device counts only once it is a danger, so the same command makes the same choice each time.
     """
@@ -92,17 +92,25 @@ def device_room(reserved: int, batching: Batching, cache_gb: float | None) -> in
     return max(int(min(hosts.gather(float(min(rooms))))), 0)
 
 
+def cpu_room(shown: int, cache_gb: float | None) -> int:
+    """The bytes on a lone CPU device for images that need no resizing, in a run that shows so many.
+
+    It shifts and flips them faster than threads do, to the same pixels, which repays its compiling in a long run.
+    """
+    is_faster = shown >= _LEAST_SHOWN_ON_A_CPU and [own.platform for own in jax.devices()] == ["cpu"]
+    return int(_host_room(cache_gb)) if is_faster else 0
+
+
 def on_devices(sample: Sample, order: Order, batching: Batching, room: int) -> tuple[Resident | None, int]:
     """The set on the devices, with the bytes that it takes on each, if it fits in this room."""
     dataset, reader = sample.dataset, sample.reader
-    if sample.size >= room * jax.local_device_count():
+    if max(hosts.gather(sample.size)) >= room * jax.local_device_count():
         return None, 0
     sizes = _sizes(dataset, reader, batching.shard)
     canvas = (*sizes.max(0).tolist(), len(batching.fill))
     needed, found = resident.needed_bytes(len(dataset), canvas, batching), None
-    if needed <= room and 0 < math.prod(canvas[:2]) <= _LARGEST_CANVAS * math.prod(
-        batching.augmentation.size
-    ):
+    area = math.prod(canvas[:2]) / math.prod(batching.augmentation.size)
+    if needed <= room and 0 < area <= _LARGEST_CANVAS:
         with contextlib.suppress(JaxresError), memory.explaining_exhaustion():
             found = Resident(dataset, reader, order, sizes, batching)
     if not all(hosts.gather(found is not None)):
@@ -110,6 +118,11 @@ def on_devices(sample: Sample, order: Order, batching: Batching, room: int) -> t
     reader.forget()
     console.say(f"The training images stay on the devices, where they take {needed / 1e9:.2g} GB on each.")
     return found, needed
+
+
+def _host_room(cache_gb: float | None) -> float:
+    free = min(limits.free_memory() * _SHARE_OF_MEMORY, _MOST_MEMORY) if cache_gb is None else cache_gb * 1e9
+    return float(min(hosts.gather(float(free))))
 
 
 def _memory(device: jax.Device) -> dict[str, int]:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from jaxres.data import disk_cache, images
 from jaxres.data.disk_cache import Disk
-from jaxres.data.reader import Reader
+from jaxres.data.reader import Budget, Reader
 from jaxres.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (10, 21, 23, 3), "u1")
@@ -50,7 +50,7 @@ def run(tmp_path):
 
     def run(name="set", count=10):
         reader = Counting(images.Files(str(tmp_path)), Preprocessing(), 100)
-        reader.disk = Disk.found().open(name, count, PIXELS.size)
+        reader.keep_in(Budget(0), Disk.found().open(name, count, PIXELS.size))
         return reader
 
     return run

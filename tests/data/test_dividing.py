@@ -11,7 +11,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from jaxres.data import dividing, holdout
+from jaxres.data import dividing, holdout, images
 from jaxres.data.images import BadImageError
 from jaxres.data.sources.classified import Classified
 from jaxres.errors import JaxresError
@@ -88,7 +88,7 @@ def readable(train):
         try:
             yield train.fetch(name)
         except BadImageError as error:
-            assert error.reason == dividing.WITHHELD
+            assert error.reason == images.WITHHELD
 
 
 @pytest.mark.parametrize("count", [12, 100])

@@ -78,3 +78,13 @@ def test_a_set_that_does_not_fit_streams(finetune, accelerator, monkeypatch, cau
     run, said, _ = finetune("run")
     assert ON_DEVICES not in said
     assert run.metrics["steps"] == QUICK["max_steps"]
+
+
+def test_a_long_run_keeps_small_images_on_a_lone_cpu_device(monkeypatch):
+    assert keeping.cpu_room(10**6, 2) == 0
+    monkeypatch.setattr(jax, "devices", lambda devices=jax.devices(): devices[:1])  # noqa: B008
+    assert [keeping.cpu_room(shown, size) for shown, size in ((10**6, 2), (10**6, 0), (10**3, 2))] == [
+        2e9,
+        0,
+        0,
+    ]
