@@ -75,7 +75,9 @@ def resolve(options: RunOptions, model: Model, facts: Facts, task: Task) -> Reci
         usual |= {"batch_size": facts.stream_batch, "min_area": 1.0, "pad": 0, "flip": False}
     usual = {name: value for name, value in usual.items() if defaults.YIELDS_TO.get(name) not in given}
     growth = 1 if "batch_size" in given else _growth(usual | given, facts)
-    usual["batch_size"] = -(-usual["batch_size"] * growth // facts.devices) * facts.devices
+    mixes = any((usual | given).get(name) for name in ("mixup", "cutmix"))
+    unit = math.lcm(facts.devices, 2 * facts.hosts if mixes else 1)  # Each host mixes pairs.
+    usual["batch_size"] = -(-usual["batch_size"] * growth // unit) * unit
     if "min_area" not in given and given.get("pad", usual.get("pad")):
         usual["min_area"] = 1.0
 

@@ -218,3 +218,8 @@ def test_the_default_batch_grows_with_the_devices_while_enough_steps_are_left(
     assert many.batch_size == batch_size
     assert many.steps + many.steps_per_epoch > 160  # Runs are of whole epochs.
     assert many.lr == pytest.approx(one.lr * (batch_size / one.batch_size) ** 0.5, rel=0.05)
+
+
+def test_the_default_batch_holds_whole_pairs_if_images_are_mixed(tiny):
+    plain, mixed = (support.recipe(tiny, 100, {"devices": 3}, cutmix=alpha).batch_size for alpha in (0, 1))
+    assert (plain, mixed) == (33, 36)
