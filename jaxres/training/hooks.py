@@ -102,7 +102,10 @@ class Logging(Hook):
                 record["train"]["grad_norm"] = metrics["grad_norm"]
             progress.logs.append(record)
             loop.announce(record)
-        if step == loop.last_step or time.monotonic() - self._shown > _SECONDS_BETWEEN_SHOWS:
+        is_due = step == loop.last_step or time.monotonic() - self._shown > _SECONDS_BETWEEN_SHOWS
+        if (
+            is_due and step == loop.steps_ended
+        ):  # A call's steps arrive at once, and would seem to take no time.
             self._shown, loss = time.monotonic(), sums["loss"] / sums["steps"]
             self._show(step * self._images, f"step {step}/{loop.last_step}  loss {loss:.3f}")
 

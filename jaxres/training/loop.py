@@ -74,13 +74,14 @@ class Loop:
 
     Attributes:
         state: after `steps_done` updates, with a leading device axis.
+        steps_ended: the last step of the newest call whose metrics have arrived.
         last_step: where the run ends.
         waiting: how long the devices have waited for data.
     """
 
     def __init__(self, state: State, step: Step, last_step: int, hooks: Sequence["Hook"]) -> None:
         self.state, self.parallel, self.last_step, self.hooks = state, step.parallel, last_step, hooks
-        self.steps_done = int(self.parallel.fetch(state.step))
+        self.steps_done = self.steps_ended = int(self.parallel.fetch(state.step))
         self.waiting = Waiting()
         self._unread: collections.deque[tuple[range, Figures]] = collections.deque()
         self._stop_agreed, self._alone = False, jax.process_count() == 1
@@ -105,6 +106,7 @@ class Loop:
         unread = self._unread
         while len(unread) > leave or (unread and self._alone and unread[0][1].values.is_ready()):
             steps, figures = unread.popleft()
+            self.steps_ended = steps[-1]
             for step, row in zip(steps, np.asarray(figures.values)[0].tolist(), strict=False):
                 metrics = dict(zip(figures.names, row, strict=True))
                 self._stop_agreed |= metrics.pop("stop") > 0

@@ -82,3 +82,9 @@ def test_validation_batches_stay_on_the_devices_if_all_fit(base, photos, monkeyp
     run = jaxres.finetune(base, photos, validate_every=2, **QUICK)
     assert (len(run.history), len(scored)) == (3, 2 * passes)
     assert reserved[0] > 3 * 4 * run.model.params  # The weights, and Adam's two moments.
+
+
+def test_the_steps_of_one_call_give_no_speed(base, photos, capsys):
+    jaxres.finetune(base, photos, **QUICK | {"quiet": False})
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "step 6/6" in line)
+    assert "images/s" not in line
