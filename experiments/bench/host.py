@@ -48,7 +48,7 @@ def files(way: str, folder: str, workers: str = "0") -> None:
     _finetune(way, folder, FILES, 224, min_area=_LEAST_AREA, workers=int(workers) or None)
 
 
-def lock(folder: str, py_spy: str) -> None:
+def lock(way: str, folder: str, py_spy: str) -> None:
     """Prints the microseconds under the interpreter's lock for each streamed image, from py-spy's samples.
 
     They count if the lock's holder is in the loop or in one of the loader's threads. One worker leaves py-spy a core.
@@ -65,7 +65,7 @@ def lock(folder: str, py_spy: str) -> None:
             "-o",
             f"{scratch}/out",
         ]
-        command = [py_spy, *record, "--", sys.executable, __file__, "files", "stream", folder, "1"]
+        command = [py_spy, *record, "--", sys.executable, __file__, "files", way, folder, "1"]
         subprocess.run(
             command, stdout=subprocess.DEVNULL, check=False
         )  # It fails to wait for a child that has ended.
@@ -73,9 +73,10 @@ def lock(folder: str, py_spy: str) -> None:
     held = sum(
         int(count)
         for stack, count in stacks
-        if re.search(r"/(streamed|loop)\.py|_worker \([^;]*$", stack) and "evaluation.py" not in stack
+        if re.search(r"(feeding/\w+|training/loop)\.py:\d+\)|_worker \([^;]*$", stack)
+        and not re.search(r"evaluation\.py|importlib", stack)
     )
-    print(1e6 * held / _SAMPLES / (EPOCHS["stream"] * FILES))
+    print(1e6 * held / _SAMPLES / (EPOCHS[way] * FILES))
 
 
 def timm(folder: str, workers: str) -> None:

@@ -129,18 +129,20 @@ class Bench:
             whole([*ours, "write", self._photos(), files])
             sides = {"memory": [*ours, "memory"], "timm": [PEER[0], ours[1], "timm", files, str(cores)]}
             sides |= {way: [*ours, "files", way, files] for way in ("stream", "disk")}
-            found: dict[str, list[float]] = {name: [] for name in (*sides, "lock")}
+            found: dict[str, list[float]] = {name: [] for name in sides}
             for _ in range(self.rounds):
                 for name, command in sides.items():
                     found[name].append(float(whole(command, **cache)[1]))
-            found["lock"].append(
-                float(whole([*ours, "lock", files, f"{HERE.parents[1]}/.peers/bin/py-spy"], **cache)[1])
-            )
+            spy = f"{HERE.parents[1]}/.peers/bin/py-spy"
+            locks = {
+                way: float(whole([*ours, "lock", way, files, spy], **cache)[1]) for way in ("stream", "disk")
+            }
         each = [speed / cores for speed in found["memory"]]
         yield compared("host, 32 px in memory, for each core", "images/s", each, [25_000])
         yield compared("host, JPEG files without a cache", "images/s", found["stream"], found["timm"])
         yield compared("host, JPEG files from the disk cache", "images/s", found["disk"], found["timm"])
-        yield compared("host, the interpreter's lock for an image", "µs", found["lock"], [30])
+        for way, microseconds in locks.items():
+            yield compared(f"host, the interpreter's lock, {way}", "µs", [microseconds], [30])
 
     def predict(self) -> Iterator[Row]:
         photo = str(next(pathlib.Path(self._photos()).glob("val/*/*")))

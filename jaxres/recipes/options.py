@@ -236,7 +236,7 @@ class Running(Settings):
     )
     overwrite: bool = option(False, "", "replace another run, or a finished one, in the folder")
     workers: Count | None = option(
-        None, "N", "threads that decode images (default: one for each core, up to 64)"
+        None, "N", "workers that decode images (default: one for each core, up to 64)"
     )
     cache_gb: NotNegative | None = option(
         None,
