@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any
 
@@ -38,9 +38,7 @@ class Streamed:
 
     def blocks(self, batching: Batching, steps: range) -> Generator[Block]:
         """Those of these steps. The next image stands in for one that is broken."""
-        rows, threads = batching.positions(0).size, batching.shard.threads
-        chunk = min(max(_CHUNK_PIXELS // math.prod(batching.augmentation.size), _LEAST_CHUNK), _MOST_CHUNK)
-        ahead = max(_BLOCKS_AHEAD, 2 * threads // math.ceil(rows / chunk))
+        rows, threads, chunk = batching.positions(0).size, batching.shard.threads, _chunk(batching)
         workers = Workers(batching.augmentation, batching.seed, threads, self._dataset.fetch, self._reader)
         is_long = len(steps) * rows / batching.steps >= _LEAST_FOR_WORKERS
         can_work = sys.platform == "linux" and self._reader.reads_files and not batching.has_masks
@@ -52,7 +50,7 @@ class Streamed:
                 begun = self._begun(batching, step, count, chunk, functools.partial(pool.submit, cut))
                 return sender.submit(self._sent, batching, *begun), count
 
-            for sent, count in loader.ahead(map(begin, steps[:: batching.steps]), ahead):
+            for sent, count in loader.ahead(map(begin, steps[:: batching.steps]), blocks_ahead(batching)):
                 batch, drawn = sent.result()
                 self._reader.report()
                 yield batching.block(batch, drawn, count)
@@ -115,14 +113,20 @@ class Streamed:
         return batching.parallel.place((batch, drawn))
 
 
+def blocks_ahead(batching: Batching) -> int:
+    """How many are made before they are needed: enough to give each thread two chunks."""
+    chunks = math.ceil(batching.positions(0).size / _chunk(batching))
+    return max(_BLOCKS_AHEAD, 2 * batching.shard.threads // chunks)
+
+
+def _chunk(batching: Batching) -> int:
+    return min(max(_CHUNK_PIXELS // math.prod(batching.augmentation.size), _LEAST_CHUNK), _MOST_CHUNK)
+
+
 def of_batches(stream: Stream, batching: Batching, steps: range) -> Generator[Block]:
     """A user's own batches, which may end before the steps do. They are taken on the calling thread."""
     own = batching.batch_size // batching.shard.hosts * batching.passes
-    source = stream.rebatched(own, batching.preprocessing, repeat=True)
-    # The only way to a later batch is through the earlier ones.
-    whole: Iterator[Any] = (
-        b for b in itertools.islice(source, steps.start, steps.stop) if len(b["image"]) == own
-    )
+    whole = stream.for_steps(steps, own, batching.preprocessing)
     for step in steps[:: batching.steps]:
         if not (some := list(itertools.islice(whole, batching.steps))):
             return

@@ -52,6 +52,7 @@ class Feed:
         self.short_side, self.broken, self._cache_gb = math.inf, dict[str, str](), running.cache_gb
         self._batchings: dict[Batching, Batching] = {}
         self._resident: Resident | None = None
+        self._room: int | None = None
         self._samples: dict[str, keeping.Sample] = {}
         if isinstance(val, Stream):
             self.validation = passes.over_stream(val, preprocessing)
@@ -112,7 +113,13 @@ class Feed:
         """Moves the training images to the devices if they fit beside the bytes that the programs need on each.
 
         Every host must call it. Returns the bytes that are then left on each device for validation images.
+        A run that goes on in float32 calls it again, and its images stay where they are.
         """
+        if self._room is None:
+            self._room = self._place(reserved, recipe, steps_per_call)
+        return self._room
+
+    def _place(self, reserved: int, recipe: Recipe, steps_per_call: int) -> int:
         batching = self._of(recipe, recipe.phases[-1], steps_per_call)
         room = keeping.device_room(reserved, batching, self._cache_gb)
         shown = recipe.steps * recipe.accumulate * recipe.batch_size

@@ -17,7 +17,7 @@ from jaxres.data.draws import Order
 from jaxres.data.loader import Shard
 from jaxres.data.reader import Budget, Reader
 from jaxres.errors import JaxresError
-from jaxres.feeding import resident
+from jaxres.feeding import resident, streamed
 from jaxres.feeding.batching import Batching
 from jaxres.feeding.resident import Resident
 from jaxres.runs import hosts
@@ -26,7 +26,8 @@ from jaxres.training import memory
 _SAMPLED = 16
 _SHARE_OF_MEMORY, _MOST_MEMORY = 0.25, 8e9
 _SHARE_OF_DEVICE = 0.8
-_BLOCKS_ON_DEVICE = 8
+_BLOCKS_IN_USE = 6
+"""Beside those that wait: the calls in flight, and their copies before and after the changes."""
 _LEAST_SHOWN_ON_A_CPU = 100_000
 _LARGEST_CANVAS = 32
 """In crops. One panorama widens the canvas, and so the work, for every image."""
@@ -39,21 +40,24 @@ class Sample:
     Attributes:
         size: the bytes of all its decoded images.
         short_side: their median, as decoded.
+        canvas: the pixels of the least rectangle that holds any of them.
     """
 
     dataset: Dataset
     reader: Reader
     size: float
     short_side: float
+    canvas: int
 
     @classmethod
     def of(cls, dataset: Dataset, reader: Reader, shard: Shard) -> "Sample":
         """Reads them."""
         chosen = range(0, len(dataset), len(dataset) // _SAMPLED + 1)
         found = loader.parallel(lambda index: reader.inspect(dataset.names[index]), chosen, shard.workers)
-        rows = [(pixels.size, side) for pixels, _, side in found if pixels is not None] or [(0, math.inf)]
-        sizes, sides = zip(*rows, strict=True)
-        return cls(dataset, reader, len(dataset) * float(np.mean(sizes)), float(np.median(sides)))
+        rows = [(pixels.size, side, *pixels.shape[:2]) for pixels, _, side in found if pixels is not None]
+        sizes, sides, heights, widths = zip(*rows or [(0, math.inf, 0, 0)], strict=True)
+        size = len(dataset) * float(np.mean(sizes))
+        return cls(dataset, reader, size, float(np.median(sides)), int(max(heights) * max(widths)))
 
 
 def give_caches(samples: Mapping[str, Sample], cache_gb: float | None) -> None:
@@ -87,7 +91,7 @@ def device_room(reserved: int, batching: Batching, cache_gb: float | None) -> in
             min(_SHARE_OF_DEVICE * own["bytes_limit"], own["bytes_limit"] - own["bytes_in_use"])
             for own in facts
         )
-        rooms = [min(free) - reserved - _BLOCKS_ON_DEVICE * block]
+        rooms = [min(free) - reserved - (_BLOCKS_IN_USE + streamed.blocks_ahead(batching)) * block]
         rooms += [] if cache_gb is None else [cache_gb * 1e9 / len(facts)]
     return max(int(min(hosts.gather(float(min(rooms))))), 0)
 
@@ -104,7 +108,9 @@ def cpu_room(shown: int, cache_gb: float | None) -> int:
 def on_devices(sample: Sample, order: Order, batching: Batching, room: int) -> tuple[Resident | None, int]:
     """The set on the devices, with the bytes that it takes on each, if it fits in this room."""
     dataset, reader = sample.dataset, sample.reader
-    if max(hosts.gather(sample.size)) >= room * jax.local_device_count():
+    least = max(hosts.gather(sample.canvas))  # It spares decoding a set that cannot fit.
+    is_too_wide = least > _LARGEST_CANVAS * math.prod(batching.augmentation.size)
+    if is_too_wide or resident.needed_bytes(len(dataset), (least, len(batching.fill)), batching) >= room:
         return None, 0
     sizes = _sizes(dataset, reader, batching.shard)
     canvas = (*sizes.max(0).tolist(), len(batching.fill))

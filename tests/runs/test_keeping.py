@@ -80,6 +80,15 @@ def test_a_set_that_does_not_fit_streams(finetune, accelerator, monkeypatch, cau
     assert run.metrics["steps"] == QUICK["max_steps"]
 
 
+def test_a_set_that_its_sample_shows_not_to_fit_is_not_decoded_for_the_devices(
+    finetune, accelerator, monkeypatch
+):
+    accelerator(10**9)
+    monkeypatch.setattr(keeping, "_LARGEST_CANVAS", 0.5)
+    monkeypatch.setattr(keeping, "_sizes", lambda *_: pytest.fail("It is decoded."))
+    assert ON_DEVICES not in finetune("run")[1]
+
+
 def test_a_long_run_keeps_small_images_on_a_lone_cpu_device(monkeypatch):
     assert keeping.cpu_room(10**6, 2) == 0
     monkeypatch.setattr(jax, "devices", lambda devices=jax.devices(): devices[:1])  # noqa: B008

@@ -38,6 +38,8 @@ class Stream:
         self.classes: list[str] = []
         self.encode: Callable[[np.ndarray], np.ndarray] = np.asarray
         self.normalised = True
+        self._trained: Iterator[Batch] | None = None
+        self._position = 0
         try:
             self.length: int | None = len(batches)  # type: ignore[arg-type]
         except TypeError:
@@ -129,6 +131,18 @@ class Stream:
         if any(len(part["label"]) for part in waiting):
             yield joined(waiting)
 
+    def for_steps(self, steps: range, size: int, preprocessing: Preprocessing) -> Generator[Batch]:
+        """The whole batches of these steps. An iterator cannot go back, so for earlier ones it goes on."""
+        if self._trained and self._repeats and steps.start < self._position:
+            self._pending, self._trained = self._again(), None
+        if self._trained is None:
+            self._trained, self._position = self.rebatched(size, preprocessing, repeat=True), 0
+        self._position = min(self._position, steps.start)
+        while self._position < steps.stop and (batch := next(self._trained, None)) is not None:
+            self._position += 1
+            if self._position > steps.start and len(batch["image"]) == size:
+                yield batch
+
     def _again(self) -> Iterator[Batch]:
         return itertools.islice(map(self._taken, self._batches), self._held_out, None)
 
@@ -167,4 +181,8 @@ def _checked(item: Any) -> Batch:
             f"A batch has {images.dtype} {images.shape} images and {labels.dtype} {labels.shape} labels. Give N images "
             "as pixels or as normalised floats, and an array of N labels."
         )
-    return {"image": images.astype(np.float32) if images.dtype.kind == "f" else images, "label": labels}
+    # They are copied, since a generator may fill the same arrays again.
+    return {
+        "image": images.astype(np.float32 if images.dtype.kind == "f" else images.dtype),
+        "label": labels.copy(),
+    }

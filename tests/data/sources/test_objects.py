@@ -7,6 +7,7 @@ from helpers.support import QUICK, changed, for_scoring
 from PIL import Image
 
 import jaxres
+from jaxres.data.sources.streams import Stream
 
 LABELS = np.arange(24) % 4
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), "u1")
@@ -70,6 +71,28 @@ def test_a_list_of_batches_repeats_and_an_iterator_ends_the_run(tiny, tmp_path):
     assert changed(listed.model, tiny)
     assert not changed(listed.model, endless.model)
     assert jaxres.finetune(tiny, iter(batches()), out=tmp_path / "c", **options).metrics["steps"] == 3
+
+
+def test_a_generator_may_fill_the_same_arrays_again(tiny):
+    def refilled():
+        pixels, labels = np.empty_like(PIXELS[:4]), np.empty_like(LABELS[:4])
+        for start in range(0, len(PIXELS), 4):
+            pixels[:], labels[:] = PIXELS[start : start + 4], LABELS[start : start + 4]
+            yield pixels, labels
+
+    kept = Stream(refilled(), lambda _: "classification").kept()
+    np.testing.assert_array_equal(np.concatenate([batch["image"] for batch in kept.once()]), PIXELS)
+    np.testing.assert_array_equal(kept.labels, LABELS)
+
+
+@pytest.mark.parametrize(("kind", "after_going_back"), [(list, [3, 4]), (tuple, [3, 4]), (iter, [6, 7])])
+def test_each_step_gets_its_own_batch_in_a_later_phase_and_after_going_back(tiny, kind, after_going_back):
+    stream = Stream(kind([(PIXELS[:2], np.full(2, step)) for step in range(9)]), lambda _: "classification")
+
+    def taken(*steps):
+        return [batch["label"][0] for batch in stream.for_steps(range(*steps), 2, tiny.preprocessing)]
+
+    assert [taken(1, 4), taken(4, 6), taken(3, 5)] == [[1, 2, 3], [4, 5], after_going_back]
 
 
 @pytest.mark.parametrize(
