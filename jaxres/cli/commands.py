@@ -101,7 +101,10 @@ def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
             for h in facts.get("heads", ())
         ]
         rows += heads or [("classes", f"{len(facts['classes']):,}: {names}" if names else "none: a backbone")]
-        rows += [("assumed", text) for text in facts["assumptions"]]
+        rows += [
+            (own["basis"], f"{own['text']} (override: {', '.join(own['override'])})")
+            for own in facts["assumptions"]
+        ]
         rows += [("unused", some(facts["unused"], 3) + "; --tensors marks them" * (len(unused) > 3))] * bool(
             unused
         )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxres import console, files, settings
+from jaxres.assumptions import Assumption
 from jaxres.checkpoint import destination, model_folder
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some, suggestion
@@ -43,7 +44,7 @@ class Source:
         stored: the tensors under the file's own names, in its own axis order.
         bundle: the tensors in Flax's axis order: under our keys if the network is known.
         graph: the network, if it is known; otherwise `problem` says why not.
-        assumptions: what no file stated, each with the flag that overrides it.
+        assumptions: what the reading rests on, but for what the user's hints say.
         others: the file's tensors that are not the network's, by path.
         structure: for a jaxres folder, the containers of its variables.
         unused: the file's own names of `others`, but for training state.
@@ -56,7 +57,7 @@ class Source:
     graph: Graph | None = None
     problem: str = ""
     dialect: str | None = None
-    assumptions: tuple[str, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
     others: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
     structure: Any = None
     unused: tuple[str, ...] = ()
@@ -195,7 +196,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
     elif "mean" in assumed:
         assumed["mean"] = described
     assumptions = tuple(
-        f"{text} (override: {', '.join(map(settings.flag, _OVERRIDDEN_BY.get(hint, [hint])))})"
+        Assumption(hint, text, "convention", tuple(map(settings.flag, _OVERRIDDEN_BY.get(hint, [hint]))))
         for hint, text in assumed.items()
         if getattr(hints, hint, None) is None
     )

@@ -40,7 +40,7 @@ def test_inspect_says_that_the_values_are_cut_short_or_missing(copied, capsys):
 
 def test_a_mean_alone_leaves_the_deviation_an_assumption(copied, capsys):
     facts, _ = command(capsys, "inspect", copied / "checkpoint", "--mean", 120, 120, 120)
-    assert any("58.395" in text and "--std" in text for text in facts["assumptions"])
+    assert any("58.395" in own["text"] and "--std" in own["override"] for own in facts["assumptions"])
 
 
 def test_a_wrong_dialect_is_blamed_and_not_the_file(copied, capsys):

@@ -94,6 +94,7 @@ class TensorFile:
         config: the `config.json` beside it, if any.
         processor: the `preprocessor_config.json` beside it, if any.
         lacking: why the values cannot be read, if that is plain without reading them.
+        stated: what the file, or one beside it, says of its network, as the values of `Hints` would.
     """
 
     format: str
@@ -103,6 +104,7 @@ class TensorFile:
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     processor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     lacking: str = ""
+    stated: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def kernel(self, name: str) -> Entry:
         """A convolution's or dense layer's kernel as HWIO or [in, out]."""

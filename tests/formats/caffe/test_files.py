@@ -126,7 +126,7 @@ def test_without_a_data_layer_the_input_is_bgr_less_the_mean_and_that_is_shown(w
     )
     for flags in ([], ["--mean", "1", "2", "3"]):
         (assumption,) = command(capsys, "inspect", write(), *flags)[0]["assumptions"]
-        assert "bgr" in assumption.lower() and "--channels" in assumption
+        assert "bgr" in assumption["text"].lower() and "--channels" in assumption["override"]
 
 
 def test_the_test_phase_states_the_input(write):

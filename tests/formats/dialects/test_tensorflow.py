@@ -136,7 +136,7 @@ def test_the_input_follows_the_dialect_and_is_announced(written, capsys, name, s
 @pytest.mark.parametrize(("name", "text"), [("ry", "'ry-caffe'"), ("splitnet-wrn", "each by itself")])
 def test_what_may_differ_from_the_source_is_shown(written, capsys, name, text):
     facts, _ = command(capsys, "inspect", written / name)
-    assert any(text in assumption for assumption in facts["assumptions"])
+    assert any(text in assumption["text"] for assumption in facts["assumptions"])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
