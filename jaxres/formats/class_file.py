@@ -33,6 +33,7 @@ _NUMBER_COLUMNS = (
 )
 _TITLE = r"#\s.+|.+:|(.+\s)?(classes|(class|label) (names?|list))(\s.+)?|labels|names|categories"
 _MOST_TITLES = 3
+_LARGEST_FOUND, _LONGEST_LINE = 1 << 20, 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +101,17 @@ def read(path: files.Path, count: int | None = None) -> ClassFile:
         if 2 * len(numbered) > len(names) and _are_a_run(starts) and len(names) != count:
             raise JaxresError(f"Only some lines of {path} have a number. Number all of them, or none.")
     return ClassFile(origin, tuple(map(_unquoted, names)), titles=tuple(lines[:start]))
+
+
+def names_if_any(path: files.Path) -> list[str] | None:
+    """The names in a file that the user did not ask for; None if it is missing, unreadable or no such list."""
+    try:
+        if not path.exists() or path.stat().length > _LARGEST_FOUND:
+            return None
+        is_list = all(len(line) <= _LONGEST_LINE for line in path.read_bytes().splitlines())
+        return read(path).in_order() if is_list else None
+    except (JaxresError, OSError):
+        return None
 
 
 def _table(origin: str, lines: Sequence[str]) -> ClassFile | None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from jaxres import console, files
 from jaxres.errors import JaxresError, some
+from jaxres.formats import class_file
 from jaxres.formats.common.reading import FORMATS, Probe, TensorFile, what_it_is
 
 # In the order in which they are tried. Formats without a signature come last.
@@ -27,6 +28,7 @@ WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_mo
 """The names that the hub's libraries give to weights, best first."""
 _HAVE_CONFIGS = ("safetensors", "pytorch", "onnx")
 SIDECARS = {"config": "config.json", "processor": "preprocessor_config.json"}
+LABELS = "labels.txt"
 
 
 def names_checkpoint(path: files.Path) -> bool:
@@ -41,7 +43,11 @@ def open_tensors(path: files.Path, with_configs: bool = True) -> TensorFile:
     if reader is None:
         raise JaxresError(f"{probe.path} {what_it_is(probe)}")
     file: TensorFile = reader.read(_local(probe.path, reader))
-    if not with_configs or file.format not in _HAVE_CONFIGS:
+    if not with_configs:
+        return file
+    if "classes" not in file.stated and (names := class_file.names_if_any(probe.path.parent / LABELS)):
+        file = dataclasses.replace(file, stated={**file.stated, "classes": names})
+    if file.format not in _HAVE_CONFIGS:
         return file
     beside = {field: probe.path.parent / name for field, name in SIDECARS.items()}
     sidecars = {field: _config(found) for field, found in beside.items() if found.exists()}

@@ -5,10 +5,14 @@ import sys
 from typing import ClassVar
 
 import fsspec
+import numpy as np
 import pytest
+import safetensors.numpy
 from helpers.support import QUICK, changed
 
 import jaxres
+from jaxres import files
+from jaxres.formats import detect
 
 
 class Upload(io.BytesIO):
@@ -63,6 +67,13 @@ def test_a_missing_driver_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(jaxres.JaxresError, match="pip install s3fs"):
         jaxres.load("s3://bucket/model")
+
+
+def test_the_labels_beside_a_remote_file_are_read():
+    fsspec.register_implementation("gcs", Bucket, clobber=True)
+    weights = safetensors.numpy.save({"w": np.ones(1)})
+    Bucket.objects |= {"b/net/model.safetensors": weights, "b/net/labels.txt": b"0 cat\n1 dog\n"}
+    assert detect.open_tensors(files.locate("gs://b/net")).stated == {"classes": ["cat", "dog"]}
 
 
 def test_data_source_and_run_can_all_be_remote(tiny, photos, tmp_path, capsys):

@@ -94,7 +94,8 @@ class TensorFile:
         config: the `config.json` beside it, if any.
         processor: the `preprocessor_config.json` beside it, if any.
         lacking: why the values cannot be read, if that is plain without reading them.
-        stated: what the file, or one beside it, says of its network, as the values of `Hints` would.
+        stated: what the file, or one beside it, says of its network, as the values of `Hints` would; also
+            `multi_label`.
     """
 
     format: str

@@ -9,7 +9,7 @@ from jaxres import files
 from jaxres.errors import JaxresError
 from jaxres.formats.common import shards, streams
 from jaxres.formats.common.reading import Probe, TensorFile
-from jaxres.formats.torch import containers, tensors
+from jaxres.formats.torch import containers, statements, tensors
 from jaxres.formats.torch.pickles import Inert
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -54,7 +54,8 @@ def _read_file(path: files.Path) -> TensorFile:
         )
     guarded = streams.parsing(path, "PyTorch")
     entries = {name: dataclasses.replace(entry, read=guarded(entry.read)) for name, entry in found.items()}
-    return TensorFile("pytorch", entries, outputs_first=True, config=_timm_config(contents.root))
+    file = TensorFile("pytorch", entries, outputs_first=True, config=_timm_config(contents.root))
+    return dataclasses.replace(file, stated=statements.stated(contents.root))
 
 
 def _timm_config(root: Any) -> dict[str, Any]:
