@@ -1,9 +1,20 @@
 """What a reading of a checkpoint rests on, beyond its tensors."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Literal
 
 Basis = Literal["stated", "measured", "convention"]
+_OF_SCALING = {"mean", "std", "mean_image", "standardize", "channels"}
+_OF_A_MODEL = _OF_SCALING | {"size", "crop", "interpolation", "pixel_range", "classes", "task"}
+"""The keywords that still change a model once its file has been read."""
+_IMPLIED = {
+    "mean": {"mean_image", "standardize"},
+    "mean_image": {"mean", "standardize"},
+    "std": {"standardize"},
+    "standardize": {"mean", "mean_image", "std"},
+}
+Assumptions = tuple["Assumption", ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +25,7 @@ class Assumption:
         hint: the keyword that overrides it. That of the input's scaling is `mean`.
         text: a clause, such as "the activation is relu".
         basis: whether a file states it, the batch norms' statistics show it, or it is the custom.
-        override: the flags that change it.
+        override: the flags that change it; none if nothing can any longer.
     """
 
     hint: str
@@ -24,3 +35,59 @@ class Assumption:
 
     def __str__(self) -> str:
         return f"{self.text} ({self.basis}; override: {', '.join(self.override)})"
+
+    def offering(self, keywords: Iterable[str]) -> "Assumption":
+        """The same with only those of its flags that have these keywords."""
+        kept = set(keywords)
+        return dataclasses.replace(self, override=tuple(f for f in self.override if _keyword(f) in kept))
+
+    @property
+    def keywords(self) -> set[str]:
+        """Those of its flags."""
+        return set(map(_keyword, self.override))
+
+
+def of_a_model(assumptions: Assumptions) -> Assumptions:
+    """The same without the flags that only the reading of a file takes."""
+    return tuple(own.offering(_OF_A_MODEL) for own in assumptions)
+
+
+def replaced(assumptions: Assumptions, keywords: Iterable[str]) -> Assumptions:
+    """What is still assumed once these keywords have values. A mean alone leaves the deviation assumed."""
+    given = {name for keyword in keywords for name in (keyword, *_IMPLIED.get(keyword, ()))}
+    left = []
+    for own in assumptions:
+        if own.hint in _OF_SCALING and not own.override and given & _OF_SCALING:
+            continue
+        if own.hint not in given:
+            left.append(own.offering(own.keywords - (given & _OF_SCALING)))
+        elif own.hint == "mean" and "std" in own.keywords - given:
+            left.append(dataclasses.replace(own.offering(["std"]), hint="std"))
+    return tuple(left)
+
+
+def reworded(assumptions: Assumptions, old: object, new: object) -> Assumptions:
+    """The same where they describe `new` in place of `old`."""
+    return tuple(dataclasses.replace(own, text=own.text.replace(str(old), str(new))) for own in assumptions)
+
+
+def after_training(assumptions: Assumptions) -> Assumptions:
+    """Training fits the weights to the input's scaling, whatever they were first made for."""
+    return tuple(
+        dataclasses.replace(own, text=f"{own.text}; it has since been trained so", override=())
+        if own.hint in _OF_SCALING and own.override
+        else own
+        for own in assumptions
+    )
+
+
+def doubts(assumptions: Assumptions) -> set[str]:
+    """Which of `mean`, `std` and `channels` neither a file, nor the user, nor training has settled."""
+    scaling = [own for own in assumptions if own.hint in _OF_SCALING]
+    found = {name for own in scaling if own.basis != "stated" for name in own.keywords}
+    found |= {"mean"} if "mean_image" in found else set()
+    return (found & {"mean", "std", "channels"}) - {own.hint for own in scaling if own.basis == "stated"}
+
+
+def _keyword(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxres import assumptions as assumed
 from jaxres import backends, layers, process, settings, tables
 from jaxres.errors import JaxresError
 from jaxres.graph import calling, weights
@@ -98,6 +99,7 @@ class Model:
         heads: what the outputs mean, for regression, several heads or a user's task. They lie side by side.
         lineage: sorted digests of the images that jaxres has trained or validated it on, so that no later stage
             validates on its training images.
+        assumptions: what the reading of its first file rested on.
     """
 
     network: Graph | nn.Module
@@ -107,6 +109,7 @@ class Model:
     multi_label: bool = False
     heads: tuple[Head, ...] = ()
     lineage: np.ndarray | None = None
+    assumptions: assumed.Assumptions = ()
 
     def __call__(self, batch: Any, precision: str = "float32") -> jax.Array:
         """The logits (a regression's values, a backbone's features) for a normalised NHWC batch, in inference mode."""
@@ -132,8 +135,20 @@ class Model:
         return batch
 
     def replace(self, **changes: Any) -> "Model":
-        """A copy with some attributes changed."""
-        return dataclasses.replace(self, **changes)
+        """A copy with some attributes changed, and without the assumptions that those replace."""
+        other = dataclasses.replace(self, **changes)
+        if "assumptions" in changes or not self.assumptions:
+            return other
+        old, new = self.preprocessing, other.preprocessing
+        changed = [name for name in vars(old) if not old.agrees(new, (name,))]
+        changed += ["classes"] * (other.classes != self.classes or {"network", "classes"} <= changes.keys())
+        changed += ["task"] * ("heads" in changes)
+        left = assumed.reworded(assumed.replaced(self.assumptions, changed), old, new)
+        return dataclasses.replace(other, assumptions=left)
+
+    def as_trained(self) -> "Model":
+        """A copy whose input scaling is no longer in doubt."""
+        return self.replace(assumptions=assumed.after_training(self.assumptions))
 
     def having_met(self, lineage: np.ndarray | None) -> "Model":
         """A copy whose lineage also has these digests."""

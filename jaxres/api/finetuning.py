@@ -112,7 +112,8 @@ def _run(command: str, source: Any, keywords: dict[str, Any], quiet: bool) -> Ru
                 identity.of_weights(base, split.train.classes),
                 choosing.of_model(model, options.task),
             )
-            model, split = model.having_met(split.lineage), datasets.for_task(task, model, split)
+            split = datasets.for_task(task, model, split)
+            model = model.having_met(split.lineage).as_trained()
         flags = {"model" if scratch else "from": source, "out": str(folder)} | options.given
         about = {"command": as_command(command, [data], flags), "start": notices, "data": decided}
         teacher = start.teacher(options)

@@ -32,7 +32,7 @@ def inspect(location: files.Location, hints: Hints) -> dict[str, Any]:
         "macs": weights.count_macs(graph, preprocessing.size),
         "classes": source.bundle.classes or [str(index) for index in range(graph.classes)],
         "input": str(preprocessing),
-        "assumptions": list(map(dataclasses.asdict, source.assumptions)),
+        "assumptions": list(map(dataclasses.asdict, source.assumptions + source.bundle.assumptions)),
         "unused": list(source.unused),
         "parts": parts,
     }

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import core
 
-from jaxres import console, files, paths, process, settings
+from jaxres import assumptions, console, files, paths, process, settings
 from jaxres.architectures import catalog
 from jaxres.checkpoint import destination
 from jaxres.errors import JaxresError, some
@@ -74,7 +74,11 @@ def with_assignments(source: Model | files.Location, hints: Hints) -> tuple[Mode
 
 def with_hints(model: Model, hints: Hints) -> Model:
     """The model with each hint in place of what it overrides."""
-    model = model.replace(preprocessing=apply_hints.preprocessing(model.preprocessing, hints))
+    hinted = apply_hints.preprocessing(model.preprocessing, hints)
+    left = assumptions.reworded(
+        apply_hints.still_assumed(model.assumptions, hints), model.preprocessing, hinted
+    )
+    model = model.replace(preprocessing=hinted, assumptions=left)
     model = segmenter.uncropped(model, hints.crop)
     if hints.classes is None:
         return model

@@ -163,7 +163,7 @@ class Recovery:
         protected = bool(phase) and not hosts.on_first(lambda: destination.is_done(self.folder))
         split = dataclasses.replace(self.split, test=None) if phase else self.split
         job = Job(
-            *(command, model, self.task, split, options),
+            *(command, model.as_trained(), self.task, split, options),
             teacher=start.teacher(options) or whole,
             weights=identity.of_weights(whole, []),
             new_head=[],

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxres import files, settings
+from jaxres.assumptions import Assumption
 from jaxres.checkpoint import arrays, manifest
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
@@ -57,6 +58,7 @@ def describe(model: Model) -> dict[str, Any]:
         "classes": None if model.classes is None else list(model.classes),
         "multi_label": model.multi_label,
         "heads": [dataclasses.asdict(head) for head in model.heads],
+        "assumptions": [dataclasses.asdict(own) for own in model.assumptions],
         "preprocessing": {name: getattr(model.preprocessing, name) for name in fields},
         "module": None if model.graph else type(model.network).__name__,
         "graph": model.graph.to_json() if model.graph else None,
@@ -108,6 +110,8 @@ def open_folder(folder: files.Path) -> Saved:
         bundle = Bundle(entries, settings.check(Preprocessing, fields), contents["classes"], read)
         heads = settings.check(tuple[Head, ...], contents.get("heads", ()), "heads")
         bundle = dataclasses.replace(bundle, multi_label=bool(contents.get("multi_label")), heads=heads)
+        assumed = settings.check(tuple[Assumption, ...], contents.get("assumptions", ()), "assumptions")
+        bundle = dataclasses.replace(bundle, assumptions=assumed)
         if "lineage" in contents["items"]:
             keys = arrays.read(folder / "lineage", contents["items"]["lineage"])["keys"]
             bundle = dataclasses.replace(bundle, lineage=np.asarray(keys).view("<u8"))

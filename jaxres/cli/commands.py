@@ -102,7 +102,7 @@ def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
         ]
         rows += heads or [("classes", f"{len(facts['classes']):,}: {names}" if names else "none: a backbone")]
         rows += [
-            (own["basis"], f"{own['text']} (override: {', '.join(own['override'])})")
+            (own["basis"], own["text"] + f" (override: {', '.join(own['override'])})" * bool(own["override"]))
             for own in facts["assumptions"]
         ]
         rows += [("unused", some(facts["unused"], 3) + "; --tensors marks them" * (len(unused) > 3))] * bool(

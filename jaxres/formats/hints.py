@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxres import files
+from jaxres import assumptions, files
 from jaxres.errors import JaxresError, brief
 from jaxres.formats import class_file
 from jaxres.formats.caffe import reader as caffe
-from jaxres.preprocessing import Preprocessing
+from jaxres.preprocessing import GEOMETRY, NORMALIZATION, RANGE, Preprocessing
 from jaxres.settings import Hints
 
 
@@ -44,6 +44,12 @@ def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
     if hints.crop:
         changes |= {"crop": hints.crop, "keep_sized": False}
     return stated.replace(**changes)
+
+
+def still_assumed(assumed: assumptions.Assumptions, hints: Hints) -> assumptions.Assumptions:
+    """The assumptions, less what the hints on the input and the classes say."""
+    given = [name for name in (*NORMALIZATION, *GEOMETRY, *RANGE) if getattr(hints, name, None)]
+    return assumptions.replaced(assumed, given + ["classes"] * (hints.classes is not None))
 
 
 def classes(hint: Any, count: int | None = None) -> list[str]:

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxres import console, files, settings
+from jaxres import assumptions, console, files, settings
 from jaxres.assumptions import Assumption
 from jaxres.checkpoint import destination, model_folder
 from jaxres.entry import Entry
@@ -66,7 +66,12 @@ class Source:
     def everything(self) -> Bundle:
         """The bundle, with the file's other tensors in a collection of their own."""
         others = {f"other/{path}": entry for path, entry in self.others.items()}
-        return dataclasses.replace(self.bundle, entries={**self.bundle.entries, **others}, graph=self.graph)
+        entries = {**self.bundle.entries, **others}
+        return dataclasses.replace(self.bundle, entries=entries, graph=self.graph, assumptions=self.carried())
+
+    def carried(self) -> tuple[Assumption, ...]:
+        """The assumptions of its model: those of this reading, or those that were stored with it."""
+        return assumptions.of_a_model(self.assumptions + self.bundle.assumptions)
 
     def model(self, module: nn.Module | None = None) -> Model:
         """Reads the tensors. `module` is the network of a checkpoint that was saved without a graph."""
@@ -84,6 +89,7 @@ class Source:
             bundle.multi_label,
             bundle.heads,
             bundle.lineage,
+            self.carried(),
         )
 
     def variables(self) -> Any:
@@ -195,7 +201,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
             assumed["std"] = described
     elif "mean" in assumed:
         assumed["mean"] = described
-    assumptions = tuple(
+    listed = tuple(
         Assumption(hint, text, "convention", tuple(map(settings.flag, _OVERRIDDEN_BY.get(hint, [hint]))))
         for hint, text in assumed.items()
         if getattr(hints, hint, None) is None
@@ -215,7 +221,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
         graph,
         "",
         network.dialect,
-        assumptions,
+        listed,
         _as_paths(file, network.others),
         unused=tuple(name for name in network.others if not is_training_state(name)),
     )
@@ -228,7 +234,12 @@ def _with_hints(source: Source, hints: Hints) -> Source:
     bundle = dataclasses.replace(bundle, preprocessing=apply_hints.preprocessing(bundle.preprocessing, hints))
     if hints.classes is not None and source.graph:
         bundle = dataclasses.replace(bundle, classes=apply_hints.classes(hints.classes, source.graph.classes))
-    return dataclasses.replace(source, bundle=bundle)
+    stored = apply_hints.still_assumed(bundle.assumptions, hints)
+    stored = assumptions.reworded(stored, source.bundle.preprocessing, bundle.preprocessing)
+    bundle = dataclasses.replace(bundle, assumptions=stored)
+    return dataclasses.replace(
+        source, bundle=bundle, assumptions=apply_hints.still_assumed(source.assumptions, hints)
+    )
 
 
 def _as_paths(file: TensorFile, names: list[str]) -> Mapping[str, Entry]:

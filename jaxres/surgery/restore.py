@@ -207,4 +207,10 @@ def _carry_over(model: Model, source: Bundle, taken: Mapping[str, str]) -> tuple
             notes.append(
                 "The head was trained for other class names than the target's; consider skipping it."
             )
-    return model.replace(preprocessing=own, classes=names), tuple(notes)
+    model = model.replace(preprocessing=own, classes=names)
+    if source.assumptions and first and all(f"params/{node.name}/kernel" in taken for node in first):
+        read = model.replace(
+            preprocessing=source.preprocessing, classes=source.classes, assumptions=source.assumptions
+        )
+        model = read.replace(preprocessing=own, classes=names)
+    return model, tuple(notes)

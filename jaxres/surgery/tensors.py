@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxres.assumptions import Assumptions
 from jaxres.entry import Entry
 from jaxres.graph.graph import Graph
 from jaxres.model import Head, Model
@@ -28,6 +29,7 @@ class Bundle:
     Attributes:
         read_many: reads several entries at once, where that is faster than one by one.
         origins: what another tool's file calls each key.
+        assumptions: those that a model carries.
     """
 
     entries: Mapping[str, Entry]
@@ -39,6 +41,7 @@ class Bundle:
     origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
     heads: tuple[Head, ...] = ()
     lineage: np.ndarray | None = None
+    assumptions: Assumptions = ()
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":
@@ -53,6 +56,7 @@ class Bundle:
                 value.multi_label,
                 heads=value.heads,
                 lineage=value.lineage,
+                assumptions=value.assumptions,
             )
         return cls({key: Entry.of(leaf) for key, leaf in trees.flatten(value).items()})
 

@@ -128,9 +128,8 @@ class Step:
 
     def model(self, state: State) -> Model:
         """The model that a state holds; with `ema`, the average."""
-        return (self.folded or self.initial).replace(
-            variables=jax.device_put(self.parallel.fetch(state.result()))
-        )
+        variables = jax.device_put(self.parallel.fetch(state.result()))
+        return (self.folded or self.initial).as_trained().replace(variables=variables)
 
     def first_state(self) -> State:
         """As `init`, without the device axis."""
