@@ -18,6 +18,7 @@ from jaxres import console, files
 from jaxres.errors import JaxresError, some
 from jaxres.formats import class_file
 from jaxres.formats.common.reading import FORMATS, Probe, TensorFile, what_it_is
+from jaxres.formats.torch.reader import is_plain_pickle
 
 # In the order in which they are tried. Formats without a signature come last.
 _READERS = (
@@ -87,6 +88,9 @@ def _choose(path: files.Path) -> files.Path:
     taken = {None, *(_reader(Probe.of(point)) for point in found)}
     plain = [child for child in files.children(path) if not child.is_dir()]
     others = [child for child in plain if _reader(Probe.of(child)) not in taken]
+    # Beside a checkpoint, a plain pickle is a script's history or its label encoder.
+    proper = [child for child in others if not is_plain_pickle(Probe.of(child))]
+    others = proper if proper or found else others
     if len(found) == 1 and others:  # Often only arrays that a training script left there.
         console.say(
             f"Taking {found[0]}. To take {some([other.name for other in others])} instead, name that file."

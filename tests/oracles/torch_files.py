@@ -9,6 +9,7 @@ import collections
 import io
 import pathlib
 import pickle
+import re
 import struct
 import sys
 import tarfile
@@ -106,6 +107,8 @@ def write_containers(folder):
             path = folder / f"{layout}-{name}"
             torch.save(value, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
             expect(path.name, tensors or value)
+    (folder / "pickled").write_bytes(pickle.dumps(awkward))
+    expect("pickled", awkward)
     torch.jit.script(small).save(folder / "script")
     expect("script", small.state_dict())
     write_tar(folder / "tar", {"first": torch.randn(2, 3), "second": torch.randn(4)})
@@ -236,8 +239,52 @@ def write_networks(root):
     path.rename(path.with_suffix(""))
 
 
+def renamed(model, *rules):
+    tensors = {name: value for name, value in model.state_dict().items() if value.ndim}
+    for pattern, replacement in rules:
+        tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
+    return tensors
+
+
+def write_detectron(root):
+    """One network under the names of Detectron and detectron2, run with the stride where each has it."""
+    model = randomised(timm.create_model("resnet50", **NARROW))
+    stages = (r"layer(\d)", lambda match: f"res{int(match[1]) + 1}")
+    rules = [(r"^(?!layer)", "stem."), stages, (r"bn(\d)", r"conv\1.norm"), ("downsample.0", "shortcut")]
+    rules.append(("downsample.1", "shortcut.norm"))
+
+    def write(name, saved, dump=torch.save):
+        (root / name).mkdir()
+        with open(root / name / "weights", "wb") as file:
+            dump(saved, file)
+        write_logits(root / name, model)
+
+    arrays = {name: value.numpy() for name, value in renamed(model, *rules).items()}
+    write("detectron2-converted", {"model": arrays, "__author__": "torchvision"}, pickle.dump)
+
+    for stage in (model.layer2, model.layer3, model.layer4):
+        stage[0].conv1.stride, stage[0].conv2.stride = (2, 2), (1, 1)
+    head, model.fc = model.fc, nn.Identity()
+    model.bn1.running_var = model.conv1(torch.randn(2, 3, 32, 32) * 58).var((0, 2, 3)).detach()
+    model.bn1.weight.data *= 58
+    trained = renamed(model, *rules, ("^", "backbone.bottom_up."))
+    write("detectron2-trained", {"model": trained | {"backbone.fpn_lateral2.weight": torch.ones(2, 2, 1, 1)}})
+
+    model.fc = head
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.reset_running_stats()
+    rules = [stages, ("^bn1", "res_conv1_bn"), ("^fc", "fc1000"), ("downsample.0", "branch1")]
+    rules += [("downsample.1", "branch1_bn"), (r"\.bn(\d)", r".conv\1_bn")]
+    rules += [(r"\.conv(\d)", lambda match: ".branch2" + "abc"[int(match[1]) - 1]), (r"bn\.weight", "bn_s")]
+    rules += [("weight", "w"), ("bias", "b"), (r"\.", "_")]
+    blobs = {name: value.numpy() for name, value in renamed(model, *rules).items() if "running" not in name}
+    write("detectron", {"blobs": blobs | {"conv1_b": np.zeros(64, "f4")}}, pickle.dump)
+
+
 torch.manual_seed(0)
 for part in ("containers", "expected", "networks"):
     (OUT / part).mkdir(parents=True)
 write_containers(OUT / "containers")
 write_networks(OUT / "networks")
+write_detectron(OUT / "networks")

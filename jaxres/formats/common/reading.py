@@ -12,7 +12,7 @@ from jaxres.errors import JaxresError, brief
 
 _LENGTH = 4096
 _TO_FLAX = {4: (2, 3, 1, 0), 2: (1, 0)}
-FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, Flax msgpack, Orbax"
+FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, pickled arrays, Flax msgpack, Orbax"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import mmap
 import struct
 import tarfile
@@ -81,6 +82,17 @@ def read_legacy(path: files.Path) -> Contents:
         if any(key not in places or places[key].size != storage.size for key, storage in storages.items()):
             raise ValueError("a storage is missing, or has another size than declared")
         return Contents(root, pickle_size, len(data))
+
+
+def lone_storage(data: bytes) -> Storage:
+    """A legacy file in memory that holds one storage, whose values come last."""
+    stream = io.BytesIO(data)
+    reference = [pickles.load(stream, len(data), lambda reference: reference) for _ in range(5)][3]
+    dtype, (count,) = storage_dtype(reference[1]), streams.sizes(reference[4:5])
+    start, size = stream.tell() + 8, count * dtype.itemsize
+    if start + size != len(data):
+        raise ValueError("a storage has another size than declared")
+    return Storage(dtype, size, lambda: np.frombuffer(data, np.uint8, size, start))
 
 
 def read_tar(path: files.Path) -> Contents:

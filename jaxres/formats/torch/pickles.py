@@ -5,8 +5,10 @@ gigabytes for its memo, or hash a tuple for ever. `pickletools` splits the strea
 """
 
 import dataclasses
+import io
 import pickletools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxres.formats.common import streams
@@ -17,6 +19,7 @@ _LITERALS = {
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_SET": list, "EMPTY_DICT": dict, "EMPTY_TUPLE": tuple}
+_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _IGNORED = {"PROTO", "FRAME", "READONLY_BUFFER"}
 
 
@@ -36,30 +39,53 @@ class Inert:
     items: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def load(stream: Any, size: int, persistent: Callable[[Any], Any] = lambda key: None) -> Any:
+def load(
+    stream: Any,
+    size: int,
+    persistent: Callable[[Any], Any] = lambda key: None,
+    called: Callable[[Inert], Any] = lambda call: call,
+) -> Any:
     """Reads one pickle as plain data and `Inert` objects. Keys become text, and sets become lists.
 
     Args:
         stream: bytes or a memory map, whose `read` never allocates more than is there.
         size: of the whole file, which limits the number of instructions.
         persistent: gives the value of a reference to something outside the pickle.
+        called: gives what stands for the result of a call.
     """
-    machine, most = _Machine(persistent), streams.most_values(size)
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+    machine, most = _Machine(persistent, called), streams.most_values(size)
+    for count, (opcode, argument) in enumerate(_instructions(stream)):
         if count > most:
             raise streams.LimitError(f"its pickle has more than {most:,} instructions")
         if opcode.name in _LITERALS:
             machine.stack.append(argument)
         elif opcode.name in _EMPTY:
             machine.stack.append(_EMPTY[opcode.name]())
-        elif opcode.name != "STOP" and opcode.name not in _IGNORED:
+        elif opcode.name not in _IGNORED:
             machine.step(opcode.name, argument)
     return machine.stack.pop()
 
 
+def _instructions(stream: Any) -> Iterator[tuple[Any, Any]]:
+    """As `pickletools.genops`, which takes the bytes of Python 2's first protocol for ASCII."""
+    stream = io.BytesIO(stream) if isinstance(stream, bytes) else stream
+    while (code := stream.read(1)) != b".":
+        if code not in _OPCODES:
+            raise ValueError(
+                f"its pickle has the unknown instruction {code!r}" if code else "its pickle ends early"
+            )
+        opcode = _OPCODES[code]
+        if opcode.name == "STRING":
+            with warnings.catch_warnings(action="ignore"):  # Damage makes escapes that Python remarks on.
+                text = stream.readline()[1:-2].decode("unicode_escape")
+            yield opcode, text
+        else:
+            yield opcode, opcode.arg and opcode.arg.reader(stream)
+
+
 class _Machine:
-    def __init__(self, persistent: Callable[[Any], Any]) -> None:
-        self.persistent = persistent
+    def __init__(self, persistent: Callable[[Any], Any], called: Callable[[Inert], Any]) -> None:
+        self.persistent, self.called = persistent, called
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -109,7 +135,7 @@ class _Machine:
             case "STACK_GLOBAL":
                 return Inert(".".join(part[:200] for part in self._last(2)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                return _call(*self._last(3 if name == "NEWOBJ_EX" else 2)[:2])
+                return self.called(_call(*self._last(3 if name == "NEWOBJ_EX" else 2)[:2]))
             case "INST":
                 return Inert(argument.replace(" ", "."), tuple(self._marked()))
             case "OBJ":

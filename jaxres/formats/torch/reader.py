@@ -1,4 +1,4 @@
-"""What `torch.save` writes. Nothing in the file is executed."""
+"""What `torch.save` writes, and plain pickles. Nothing in the file is executed."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from jaxres import files
 from jaxres.errors import JaxresError
 from jaxres.formats.common import shards, streams
 from jaxres.formats.common.reading import Probe, TensorFile
-from jaxres.formats.torch import containers, statements, tensors
+from jaxres.formats.torch import containers, plain_pickle, statements, tensors
 from jaxres.formats.torch.pickles import Inert
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -21,13 +21,18 @@ companions = functools.partial(shards.listed, suffix=_SUFFIX)
 
 
 def recognises(probe: Probe) -> bool:
-    """Any of the three layouts, or the index of several such files."""
+    """Any of the three layouts, a plain pickle, or the index of several such files."""
     return _layout(probe) is not None or shards.is_index(probe, _SUFFIX)
 
 
 def read(path: files.Path) -> TensorFile:
     """Lists the tensors; those in nested containers get dotted names."""
     return shards.read(path, _SUFFIX, _read_file)
+
+
+def is_plain_pickle(probe: Probe) -> bool:
+    """Whether a file is a pickle that `torch.save` did not write."""
+    return _layout(probe) is plain_pickle.read
 
 
 def _layout(probe: Probe) -> Callable[[files.Path], containers.Contents] | None:
@@ -38,23 +43,27 @@ def _layout(probe: Probe) -> Callable[[files.Path], containers.Contents] | None:
         return containers.read_legacy
     if start[257:262] == b"ustar" and any(start.startswith(b"sys_info\0", at) for at in (0, 1024)):
         return containers.read_tar
-    return None
+    return plain_pickle.read if plain_pickle.recognises(probe) else None
 
 
 def _read_file(path: files.Path) -> TensorFile:
     layout = _layout(Probe.of(path))
-    with streams.parsing(path, "PyTorch"):
+    kind = "pickle" if layout is plain_pickle.read else "PyTorch"
+    with streams.parsing(path, kind):
         if layout is None:
             raise ValueError("it lacks PyTorch's signature")
         contents = layout(path)
         found = tensors.find(contents.root, contents.pickle_size, contents.data_size)
+        outputs_first = kind == "PyTorch" or plain_pickle.has_outputs_first(found)
+        if not outputs_first:  # The names of JAX's libraries have slashes.
+            found = tensors.find(contents.root, contents.pickle_size, contents.data_size, "/")
     if not found:
         raise JaxresError(
-            f"{path} is a PyTorch file without any tensor. Give the file that holds the weights."
+            f"{path} is a {kind} file without any tensor. Give the file that holds the weights."
         )
-    guarded = streams.parsing(path, "PyTorch")
+    guarded = streams.parsing(path, kind)
     entries = {name: dataclasses.replace(entry, read=guarded(entry.read)) for name, entry in found.items()}
-    file = TensorFile("pytorch", entries, outputs_first=True, config=_timm_config(contents.root))
+    file = TensorFile(kind.lower(), entries, outputs_first, config=_timm_config(contents.root))
     return dataclasses.replace(file, stated=statements.stated(contents.root))
 
 

@@ -15,6 +15,9 @@ _SCALINGS = ("", "img_", "image_", "pixel_", "input_", "data_", "norm_", "normal
 _SIZES = ("image_size", "img_size", "input_size")
 _ACTIVATIONS = ("activation", "activation_fn", "act_fn", "act_fn_name", "act_layer", "nonlinearity")
 _BORROWED = ("pretrained", "backbone", "encoder", "weights")
+_TORCHVISION = {"stride": "v1.5", "channels": "rgb"} | plain_data.scaling(
+    (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 255
+)
 _DEEPEST, _MOST_PLACES, _MOST_CHILDREN, _MOST_CLASSES, _LONGEST_NAME = 3, 200, 1000, 100_000, 1000
 _LARGEST_INPUT = 448
 """A larger `input_size` is more often the number of a dense layer's inputs than an image's side."""
@@ -34,6 +37,8 @@ def stated(root: Any) -> dict[str, Any]:
         found["multi_label"] = True
     if classes := next(filter(None, map(_classes, _places(root))), None):
         found["classes"] = classes
+    if plain_data.text(at(root, "__author__")) == "torchvision":  # detectron2's conversion leaves this mark.
+        found |= _TORCHVISION
     return found | openmmlab.stated(at(root, "meta"))
 
 

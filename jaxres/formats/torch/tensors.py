@@ -25,6 +25,9 @@ _WRAPPERS = {
     *("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter", "Variable"),
     *("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy", "_rebuild_xla_tensor"),
 }
+# Classes whose one argument is their dict, and attributes that add nothing to the names in JAX's libraries.
+_MAPPINGS = {"FrozenDict", "FlatMapping", "frozendict", "immutabledict"}
+_HOLDERS = {"_mapping", "_dict", "_raw_value", "raw_value", "value"}
 _DEEPEST = 200
 # A pickle can refer to one object many times, and a tensor can repeat one value along an axis.
 _GREATEST_GROWTH, _ALLOWANCE = 64, 1 << 24
@@ -54,9 +57,9 @@ def storage_dtype(kind: Inert) -> Any:
     return dtype_of(_STORAGES[name])
 
 
-def find(root: Any, pickle_size: int, data_size: int) -> dict[str, Entry]:
-    """The tensors and numpy arrays under `root` by dotted name; a module's as in its `state_dict()`."""
-    search = _Search(pickle_size, streams.most_values(data_size))
+def find(root: Any, pickle_size: int, data_size: int, separator: str = ".") -> dict[str, Entry]:
+    """The tensors and arrays under `root` by their joined keys; a module's as in its `state_dict()`."""
+    search = _Search(pickle_size, streams.most_values(data_size), separator)
     search.visit(root, "")
     total = sum(map(_size, search.found.values()))
     if total > _GREATEST_GROWTH * data_size + _ALLOWANCE:
@@ -69,7 +72,8 @@ def _size(entry: Entry) -> int:
 
 
 class _Search:
-    def __init__(self, pickle_size: int, most_values: int) -> None:
+    def __init__(self, pickle_size: int, most_values: int, separator: str) -> None:
+        self.separator = separator
         self.budget = _GREATEST_GROWTH * min(pickle_size, most_values) + (1 << 20)
         self.most_tensors = min(pickle_size, most_values) // _SHORTEST_TENSOR + 1000
         self.array_bytes = pickle_size
@@ -94,7 +98,7 @@ class _Search:
         before = len(self.found)
         self.open.add(id(node))
         for key, child in _children(node):
-            self.visit(child, f"{name}.{key}" if name and key != "" else name or str(key))
+            self.visit(child, f"{name}{self.separator}{key}" if name and key != "" else name or str(key))
         self.open.remove(id(node))
         if len(self.found) == before:
             self.barren[id(node)] = node
@@ -121,6 +125,13 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if node.name == "collections.OrderedDict":  # Python 2 passes the items as a list of pairs.
         pairs = node.args[0] if node.args else ()
         return [*node.items.items(), *((k if isinstance(k, str | int) else "#", v) for k, v in pairs)]
+    if node.name.rpartition(".")[2] in _MAPPINGS and node.args:
+        return [("", node.args[0])]
+    state = (
+        node.state[-1] if isinstance(node.state, tuple) and node.state else node.state
+    )  # With `__slots__`.
+    if node.name.startswith("flax.") and isinstance(state, dict):
+        return [("" if key in _HOLDERS else key, child) for key, child in state.items()]
     return [*node.items.items(), ("", node.state), ("", node.args)]
 
 
@@ -130,6 +141,8 @@ def _tensor(node: Any, name: str) -> Entry | None:
     package, function, args = node.name.partition(".")[0], node.name.rpartition(".")[2], node.args
     if package == "numpy":
         return _array(function, node)
+    if package == "jax" and function in ("_reconstruct_array", "reconstruct_device_array") and args:
+        return _array("_reconstruct", Inert("", state=args[2]))
     if package != "torch":
         return None
     if function in ("_rebuild_tensor", "_rebuild_tensor_v2"):
@@ -180,12 +193,16 @@ def _array(function: str, node: Inert) -> Entry | None:
         (kind, data), shape, fortran = node.args, (), False
     else:
         return None
-    if not (kind.args and isinstance(kind.args[0], str) and re.fullmatch(r"[biufc]\d\d?", kind.args[0])):
+    code = kind.args[0] if kind.args else None
+    if isinstance(code, Inert) and code.name.endswith("bfloat16"):
+        dtype = stored = dtype_of("bfloat16")
+    elif isinstance(code, str) and re.fullmatch(r"[biufc]\d\d?", code):
+        dtype, stored = np.dtype(code), np.dtype(code).newbyteorder(kind.state[1])
+    else:
         return None
     if isinstance(data, Inert):  # Protocol 2 has no bytes, and spells them as a call that encodes text.
         data = data.args[0] if data.args else b""
-    dtype, shape = np.dtype(kind.args[0]), streams.sizes(shape)
-    stored = dtype.newbyteorder(kind.state[1])
+    shape = streams.sizes(shape)
     if not isinstance(data, str | bytes | bytearray) or len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError("a numpy array's bytes do not fit its shape")
 
@@ -194,4 +211,9 @@ def _array(function: str, node: Inert) -> Entry | None:
         values = np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, stored)
         return values.reshape(shape, order="F" if fortran else "C").astype(dtype, copy=False)
 
-    return Entry(shape, dtype, read)
+    is_permuted = function == "_frombuffer" and node.args[3] == "K"
+    return (
+        Entry(shape, dtype, read).transposed(streams.sizes(node.args[4]))
+        if is_permuted
+        else Entry(shape, dtype, read)
+    )

@@ -23,6 +23,9 @@ DIALECTS = {
     "cifar-A": "cifar",
     "cifar-B": "cifar",
     "big-transfer": "big-transfer",
+    "detectron": "detectron",
+    "detectron2-converted": "detectron2",
+    "detectron2-trained": "detectron2",
 }
 
 
@@ -40,7 +43,7 @@ def assert_same_tensors(tensors, path):
             assert np.array_equal(tensors[key.split()[0]].astype(values.dtype), values), key
 
 
-@pytest.mark.parametrize("name", [*CONTAINERS, "script", "tar", *SHARDED])
+@pytest.mark.parametrize("name", [*CONTAINERS, "script", "tar", "pickled", *SHARDED])
 def test_tensors_are_pytorchs(written, name):
     assert_same_tensors(jaxres.read_tensors(written / "containers" / name), written / f"expected/{name}.npz")
 
@@ -107,7 +110,16 @@ def test_each_cifar_repository_gets_its_own_normalisation(written):
         assert gap(batch[..., 0], np.full((1, 32, 32), (1 - mean) / std)) < 1e-6
 
 
-@pytest.mark.parametrize("name", ["zip-tensors", "legacy-tensors", "tar"])
+@pytest.mark.parametrize("name", ["detectron", "detectron2-trained", "detectron2-converted"])
+def test_detectrons_input_follows_where_its_weights_began(written, name):
+    red = jaxres.load(written / "networks" / name / "weights").preprocess(
+        [np.full((9, 9, 3), (255, 0, 0), "u1")]
+    )
+    torchvisions, msras = (0.515 / 0.229, -0.456 / 0.224, -0.406 / 0.225), (-103.53, -116.28, 255 - 123.675)
+    assert gap(red[0, 0, 0], torchvisions if name.endswith("converted") else msras) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["zip-tensors", "legacy-tensors", "tar", "pickled"])
 def test_half_a_download_is_named(written, name, tmp_path, capsys):
     data = (written / "containers" / name).read_bytes()
     (tmp_path / "model.pth").write_bytes(data[: len(data) // 3])
@@ -123,7 +135,9 @@ def test_a_changed_value_in_a_zip_file_is_noticed(written, tmp_path):
 
 
 @pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["zip-module", "legacy-tensors", "legacy-module", "legacy-protocol5", "tar"])
+@pytest.mark.parametrize(
+    "name", ["zip-module", "legacy-tensors", "legacy-module", "legacy-protocol5", "tar", "pickled"]
+)
 def test_damage_gives_a_result_or_an_error(written, name, count, tmp_path):
     shutil.copy(written / "containers" / name, tmp_path)
     assert fuzzing.assert_survives(tmp_path / name, count=count)["refused"]
