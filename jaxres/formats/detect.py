@@ -23,7 +23,7 @@ from jaxres.formats.torch.reader import is_plain_pickle
 # In the order in which they are tried. Formats without a signature come last.
 _READERS = (
     "safetensors.reader", "torch.reader", "npz", "keras.reader", "tensorflow.reader", "flax.orbax",
-    "flax.msgpack", "onnx.reader", "caffe.reader",
+    "flax.msgpack", "pt2.reader", "graphdef.reader", "onnx.reader", "caffe.reader",
 )  # fmt: skip
 WEIGHT_NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 """The names that the hub's libraries give to weights, best first."""

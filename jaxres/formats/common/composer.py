@@ -217,19 +217,22 @@ class Composer:
         self.nodes[x] = node.changed(**dict.fromkeys(switches, True))
         return x
 
-    def result(self, output: str, size: tuple[int, int] | None) -> tuple[Graph, dict[str, Entry]]:
-        """The graph that computes a node, and its tensors, checked at its own size and at the user's `size`.
-
-        The node gives `logits` if it is a vector that comes from a dense layer or a convolution with nothing
-        but pools and reshapes after it. Otherwise the graph is a backbone.
-        """
-        require(output in self.nodes, "it has no layers")
+    def head(self, output: str) -> str | None:
+        """The dense layer or convolution that gives a vector, with nothing but pools and reshapes after it."""
         last = output
         while isinstance(self.layer(last), _AFTER_A_HEAD):
             last = self.nodes[last].inputs[0]
-        head = len(self.shapes[output]) == 1 and isinstance(self.layer(last), layers.Dense | layers.Conv)
+        weighted = isinstance(self.layer(last), layers.Dense | layers.Conv)
+        return last if weighted and len(self.shapes[output]) == 1 else None
+
+    def result(self, output: str, size: tuple[int, int] | None) -> tuple[Graph, dict[str, Entry]]:
+        """The graph that computes a node, and its tensors, checked at its own size and at the user's `size`.
+
+        The node gives `logits` if it comes from a `head`. Otherwise the graph is a backbone.
+        """
+        require(output in self.nodes, "it has no layers")
         graph = Graph({IMAGE: (None, None, self.shapes[IMAGE][-1])}, tuple(self.nodes.values()), {}, {})
-        graph = graph.slice({"logits" if head else "features": output})
+        graph = graph.slice({"logits" if self.head(output) else "features": output})
         declared = weights.declared(graph, self.size)
         tensors = assemble.check(graph, {k: v for k, v in self.tensors.items() if k in declared}, self.size)
         if size and size != self.size:

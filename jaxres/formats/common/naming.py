@@ -50,8 +50,9 @@ def _blocks(graph: Graph) -> tuple[list[_Block], list[Node]] | None:
     """The residual blocks and the layers after them, if the graph is a chain of such blocks."""
     blocks, chain = [], list[Node]()
     for *inner, last in _segments(graph):
-        if not inner:
-            chain.append(last)
+        # Joined pools of a head, or the image's channels in another order, are no branches.
+        if not inner or (isinstance(last.layer, layers.Concat) and not _convolutions(inner)):
+            chain += [*inner, last]
             continue
         if not isinstance(last.layer, layers.Add) or len(last.inputs) != 2:
             return None

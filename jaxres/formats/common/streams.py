@@ -69,9 +69,13 @@ def sizes(values: Any) -> tuple[int, ...]:
 
 def open_zip(path: files.Path) -> zipfile.ZipFile:
     """Opens a zip file whose members claim no more bytes than it can hold."""
-    archive = zipfile.ZipFile(str(path))
+    return checked(zipfile.ZipFile(str(path)), path.stat().length)
+
+
+def checked(archive: zipfile.ZipFile, length: int) -> zipfile.ZipFile:
+    """The archive of `length` bytes, unless its members claim more than that can hold."""
     members = archive.infolist()
-    if sum(member.compress_size for member in members) > path.stat().length:
+    if sum(member.compress_size for member in members) > length:
         raise ValueError("its members are larger than the file")
     for member in members:
         if member.compress_type not in _GREATEST_RATIO:

@@ -3,11 +3,8 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
-from jaxres import layers
-from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
+from jaxres.formats.common import sigmoid
 from jaxres.formats.common.composer import MALFORMED, Composer, require, translating
 from jaxres.formats.common.network import Network
 from jaxres.formats.common.reading import TensorFile
@@ -51,7 +48,7 @@ def _translate(file: TensorFile, model: Config, hints: Hints) -> Network:
     require(len(outputs) == 1, f"it has {len(outputs)} outputs; save a model that has only the one you need")
     if state.pixels is None or not isinstance(outputs[0], Tensor):
         raise JaxresError("it has no layers")
-    output, assumed = _without_sigmoid(state.net, outputs[0].node)
+    output, assumed = sigmoid.left_out(state.net, outputs[0].node)
     graph, tensors = state.net.result(output, hints.size)
 
     conventions = image_input.conventions(state.pixels, usual, size)
@@ -114,20 +111,3 @@ class _Translation:
             self.net = Composer(pixels.geometry.get("size", self.net.size), len(pixels.bands))
         require(pixels == self.pixels, "the image is prepared otherwise than for the layers before")
         return Tensor(IMAGE)
-
-
-def _without_sigmoid(net: Composer, output: str) -> tuple[str, dict[str, str]]:
-    """The logits under a last sigmoid. A lone one gets a 0 before it, so that the softmax is that sigmoid."""
-    last = net.layer(output)
-    if not isinstance(last, layers.Activation) or last.kind != "sigmoid" or len(net.shapes[output]) != 1:
-        return output, {}
-    (head,) = net.nodes[output].inputs
-    if not isinstance(net.layer(head), layers.Dense):
-        return output, {}
-    if net.shapes[head] != (1,):
-        return head, {"classes": "one class is right for each image, although the model ends in a sigmoid"}
-    net.nodes[head], net.shapes[head] = net.nodes[head].changed(features=2), (2,)
-    for key in {f"params/{head}/kernel", f"params/{head}/bias"} & net.tensors.keys():
-        value = net.tensors[key].read()
-        net.tensors[key] = Entry.of(np.concatenate([np.zeros_like(value), value], axis=-1))
-    return head, {"classes": "its one sigmoid is the probability of the second of two classes"}

@@ -1,23 +1,39 @@
-"""An ONNX network's input: its layout and size, and the scaling that it most likely expects."""
+"""A program's input: its layout and size, and the scaling that it most likely expects."""
+
+import dataclasses
+import re
 
 import numpy as np
 
 from jaxres import layers
 from jaxres.errors import JaxresError, brief, some
 from jaxres.formats import metadata
+from jaxres.formats.common import habits
 from jaxres.formats.common.composer import MALFORMED, Composer, require
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import transformers
 from jaxres.formats.dialects.dialect import Conventions
 from jaxres.formats.onnx.call import Feature
-from jaxres.formats.onnx.reader import Input, Operator, Program
+from jaxres.formats.onnx.reader import Input, Program
 from jaxres.graph.graph import IMAGE, Node
 from jaxres.preprocessing import Preprocessing
+from jaxres.settings import Channels
+
+_TENSORFLOWS = re.compile(r"tensorflow|tf2onnx|tflite2onnx|keras")
 
 
-def only(program: Program, operators: list[Operator]) -> Input:
-    """The one input that these operators read."""
-    read = {name for operator in operators for name in operator.inputs}
+@dataclasses.dataclass(frozen=True)
+class FirstLayer:
+    """What the first convolution shows of the image. `last` is whether that has its channels last, if known."""
+
+    last: bool | None = None
+    bands: int = 3
+    strided: bool = True
+
+
+def only(program: Program) -> Input:
+    """The one input that the operators read."""
+    read = {name for operator in program.operators for name in operator.inputs}
     used = [value for value in program.inputs if value.name in read]
     require(used, "it has no input")
     names, given = some([value.name for value in used]), used[0]
@@ -26,41 +42,40 @@ def only(program: Program, operators: list[Operator]) -> Input:
     return given
 
 
-def image(
-    given: Input, program: Program, operators: list[Operator], size: tuple[int, int] | None
-) -> tuple[Feature, bool]:
-    """The input as a feature, and whether its size is a guess. `size` serves where the file leaves it free."""
-    # The channels are followed through transposes, to the first convolution.
-    places, last, bands, strided = {given.name: [0, 1, 2, 3]}, None, 3, True
-    for operator in operators:
+def first_layer(given: Input, program: Program) -> FirstLayer:
+    """Follows the channels through transposes, to the first Conv."""
+    places = {given.name: [0, 1, 2, 3]}
+    for operator in program.operators:
         order = next((places[name] for name in operator.inputs if name in places), None)
         if order is None or operator.kind in ("Shape", "Reshape"):
             continue
         if operator.kind == "Conv":
-            last, strided = order[1] == 3, operator.attributes.get("strides", [1, 1]) != [1, 1]
-            weight = program.constants.get("".join(operator.inputs[1:2]))
+            bands, weight = 3, program.constants.get("".join(operator.inputs[1:2]))
             if weight and len(weight.shape) == 4 and operator.attributes.get("group", 1) == 1:
                 bands = weight.shape[1]
-            break
+            return FirstLayer(order[1] == 3, bands, operator.attributes.get("strides", [1, 1]) != [1, 1])
         perm = operator.attributes.get("perm")
         if perm in ([0, 3, 1, 2], [0, 2, 3, 1]):
             order = [order[int(axis)] for axis in perm]
         places |= dict.fromkeys(operator.outputs, order)
-    if last is None:
-        last = (given.shape[3] or 5) <= 4 < (given.shape[1] or 5)
+    return FirstLayer()
 
+
+def image(given: Input, first: FirstLayer, size: tuple[int, int] | None) -> tuple[Feature, bool]:
+    """The input as a feature, and whether its size is a guess. `size` serves where the file leaves it free."""
+    last = (given.shape[3] or 5) <= 4 < (given.shape[1] or 5) if first.last is None else first.last
     axes = "nhwc" if last else "nchw"
     sides = dict(zip(axes, given.shape, strict=True))
     # Only a network for small images starts without a stride.
-    height, width = size or ((224, 224) if strided else (32, 32))
-    free = {"n": 1, "c": bands, "h": height, "w": width}
+    height, width = size or ((224, 224) if first.strided else (32, 32))
+    free = {"n": 1, "c": first.bands, "h": height, "w": width}
     guessed = not size and None in (sides["h"], sides["w"])
     return Feature(IMAGE, axes, tuple(sides[axis] or free[axis] for axis in axes)), guessed
 
 
-def stated(file: TensorFile) -> Conventions | None:
+def stated(file: TensorFile, program: Program) -> Conventions | None:
     """What jaxres wrote into the metadata, or what the config beside a transformers export says."""
-    ours = metadata.conventions(file.graph.metadata)
+    ours = metadata.conventions(program.metadata)
     if ours or file.config.get("model_type") != "resnet":
         return ours
     try:
@@ -69,13 +84,25 @@ def stated(file: TensorFile) -> Conventions | None:
         raise JaxresError(f"the config beside it is malformed ({brief(error)})") from error
 
 
-def assumed(given: Input, net: Composer) -> Conventions:
-    """torchvision's custom, unless the network takes bytes or normalises its input itself."""
-    bands = net.shapes[IMAGE][-1]
-    usual = Preprocessing(net.size, crop=0.875 if min(net.size) > 64 else 1.0).for_bands(bands)
+def is_tensorflows(program: Program, image: Feature) -> bool:
+    """Whether the network was made there, as its exporter says or else as channels at the end suggest."""
+    return bool(_TENSORFLOWS.match(program.producer)) or (image.axes, program.producer) == ("nhwc", "")
+
+
+def assumed(given: Input, image: Feature, program: Program, net: Composer) -> Conventions:
+    """The habit of TensorFlow's users or of PyTorch's, unless the network takes bytes or normalises its input."""
+    bands, usual = net.shapes[IMAGE][-1], Preprocessing()
+    if is_tensorflows(program, image):
+        usual = habits.of_tensorflow(name for op in program.operators for name in (op.name, *op.inputs))
+    usual = usual.replace(size=net.size, crop=usual.crop if min(net.size) > 64 else 1.0).for_bands(bands)
     if unit := 1.0 if given.bytewise else _own_unit(net):
-        usual = usual.replace(mean=(0.0,) * bands, std=(unit,) * bands)
+        order: Channels = "rgb" if usual.channels == "bgr" and _reorders(net) else usual.channels
+        usual = usual.replace(mean=(0.0,) * bands, std=(unit,) * bands, channels=order)
     return Conventions(preprocessing=usual, assumed={"mean": ""})
+
+
+def _reorders(net: Composer) -> bool:
+    return any(isinstance(node.layer, layers.Gather) for node in net.nodes.values())
 
 
 def _own_unit(net: Composer) -> float | None:

@@ -40,7 +40,9 @@ def _reshape(call: Call) -> Feature:
 def _as_shape(call: Call, x: Feature, shape: tuple[int, ...]) -> Feature:
     """The view, or the flattened map, that has this shape and the same order of values."""
     problem = f"jaxres has no layer that turns the shape {x.shape} into {shape[:8]}"
-    require(x.axes[0] == "n" and shape[:1] == x.shape[:1] and 1 < len(shape) <= 8, problem)
+    require(x.axes[0] == "n" and shape[:1] == x.shape[:1] and len(shape) <= 8, problem)
+    if len(shape) == 1:  # One value for each example.
+        return x.but(node=call.net.flatten(call.name, x.node, True), axes="n", shape=shape)
     *size, channels = call.net.shapes[x.node]
     sides = dict(zip("hw", size, strict=False)) | {"n": shape[0], "c": channels}
 
@@ -142,10 +144,17 @@ def _split(call: Call) -> list[Feature]:
 
 
 def _concat(call: Call) -> Feature:
-    parts, axis = list(map(feature, call.inputs)), call.get("axis", 1)
+    """Constant zeros at either end are padding."""
+    axis, inputs = call.get("axis", 1), call.inputs
+    before, after = (
+        value.shape[axis] if isinstance(value, np.ndarray) and value.size and not value.any() else 0
+        for value in (inputs[0], inputs[-1])
+    )
+    parts = list(map(feature, inputs[bool(before) : len(inputs) - bool(after)]))
     along = all(call.channel_axis(x, axis) and x.axes == parts[0].axes and x.axes[axis] == "c" for x in parts)
     require(along, "it joins along another axis than the channels")
-    return call.view(call.net.concat(call.name, [x.node for x in parts]), parts[0])
+    joined = call.view(call.net.concat(call.name, [x.node for x in parts]), parts[0])
+    return call.add(layers.Pad(channels=(before, after)), joined) if before or after else joined
 
 
 RULES: dict[str, Rule] = {

@@ -48,6 +48,7 @@ class Program:
 
     Attributes:
         constants: the initializers and the results of Constant nodes, which are not among `operators`.
+        producer: the program that wrote it.
         as_exported: whether jaxres wrote it, and nothing but weights has changed since.
     """
 
@@ -56,8 +57,9 @@ class Program:
     operators: list[Operator]
     outputs: list[str]
     constants: Mapping[str, Entry]
-    metadata: Mapping[str, str]
-    as_exported: bool
+    producer: str
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    as_exported: bool = False
 
 
 def recognises(probe: Probe) -> bool:
@@ -98,6 +100,7 @@ def read(path: files.Path) -> TensorFile:
             operators=operators,
             outputs=[_text(value.name) for value in graph.output],
             constants=constants,
+            producer=_text(model.producer_name),
             metadata=metadata,
             as_exported="jaxres_digest" in metadata and metadata["jaxres_digest"] == digest(model),
         )

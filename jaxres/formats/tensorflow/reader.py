@@ -29,7 +29,9 @@ def entry_points(path: files.Path) -> list[files.Path]:
         return _in_folder(path)
     if not path.exists():
         return _of_prefix(path.parent, path.name)
-    if path.name == "saved_model.pb":
+    if path.name == "saved_model.pb" and not Probe.of(path).start.startswith(
+        b"\x0a"
+    ):  # Else it is a frozen graph.
         found = _of_prefix(path.parent / "variables", "variables")
         problem = "holds only a graph. The weights are in the folder `variables` beside it, which is missing"
     elif path.name == _STATE and (newest := _newest(path)):

@@ -37,6 +37,9 @@ _VALUES = {
 TYPES = {code: (dtype, field) for field, (_, _, held) in _VALUES.items() for code, dtype in held.items()}
 """By DataType, our dtype and the field that holds its values."""
 NOT_NUMBERS = (7, 20, 21)
+VALUE_FIELDS: dict[str, protos.Field] = {
+    field: (number, kind) for field, (number, kind, _) in _VALUES.items()
+}
 
 _MESSAGES: dict[str, dict[str, protos.Field]] = {
     "Axis": {"size": (1, "int64")},
@@ -54,7 +57,7 @@ _MESSAGES: dict[str, dict[str, protos.Field]] = {
         "slices": (4, "repeated Slice"),
     },
     "Piece": {"values": (3, "Values")},
-    "Values": {field: (number, kind) for field, (number, kind, _) in _VALUES.items()},
+    "Values": VALUE_FIELDS,
     # V2.
     "Header": {"shards": (1, "int32"), "big_endian": (2, "bool")},
     "Location": {

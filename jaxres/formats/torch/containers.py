@@ -31,7 +31,11 @@ class Contents:
 
 def read_zip(path: files.Path) -> Contents:
     """Since PyTorch 1.6: `data.pkl`, and one member for each storage."""
-    archive = streams.open_zip(path)
+    return read_archive(streams.open_zip(path), path.stat().length)
+
+
+def read_archive(archive: zipfile.ZipFile, length: int) -> Contents:
+    """The same of an open archive of `length` bytes, which may lie inside another."""
     names = archive.namelist()
     folder = next(name for name in names if is_pickle(name)).removesuffix("data.pkl")
     big_endian = f"{folder}byteorder" in names and _says(archive, f"{folder}byteorder", b"big")
@@ -47,7 +51,6 @@ def read_zip(path: files.Path) -> Contents:
         size = archive.getinfo(name).file_size
         return storages.setdefault(name, Storage(dtype, size, functools.partial(read, name, size, dtype)))
 
-    length = path.stat().length
     if archive.getinfo(f"{folder}data.pkl").file_size > length + _INFLATION:
         raise streams.LimitError("its pickle unpacks to more than the whole file")
     with streams.open_member(archive, f"{folder}data.pkl") as member:

@@ -188,7 +188,7 @@ def test_damaged_bytes_give_a_model_or_an_error(gated, tmp_path, count):
 
 def rewired(proto, count):
     """Files that parse, in which one operator has another type, input or attribute."""
-    from jaxres.formats.onnx.translator import _KNOWN
+    from jaxres.formats.onnx.interpreter import RULES
 
     rng = random.Random(0)
     names = [*(t.name for t in proto.graph.initializer), *(node.output[0] for node in proto.graph.node), ""]
@@ -223,7 +223,7 @@ def rewired(proto, count):
         node = rng.choice(mutant.graph.node)
         for change in rng.sample(range(4), rng.randint(1, 2)):
             if change == 0:
-                node.op_type = rng.choice(sorted(_KNOWN))
+                node.op_type = rng.choice(sorted(RULES))
             elif change == 1:
                 node.input.insert(rng.randint(0, len(node.input)), rng.choice(names))
             elif change == 2:

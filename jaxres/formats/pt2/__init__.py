@@ -1,0 +1,1 @@
+"""The `.pt2` archives of `torch.export`."""
