@@ -18,6 +18,8 @@ from jaxres import console, files
 from jaxres.errors import JaxresError, some
 from jaxres.formats import class_file
 from jaxres.formats.common.reading import FORMATS, Probe, TensorFile, what_it_is
+from jaxres.formats.flax import replicas
+from jaxres.formats.torch import reparametrised
 from jaxres.formats.torch.reader import is_plain_pickle
 
 # In the order in which they are tried. Formats without a signature come last.
@@ -38,7 +40,10 @@ def names_checkpoint(path: files.Path) -> bool:
 
 
 def open_tensors(path: files.Path, with_configs: bool = True) -> TensorFile:
-    """Opens the checkpoint that a file, folder or prefix names, with the config files beside it."""
+    """Opens the checkpoint that a file, folder or prefix names.
+
+    `with_configs` adds the files beside it, and gives the tensors as the network uses them.
+    """
     probe = Probe.of(_choose(path))
     reader = _reader(probe)
     if reader is None:
@@ -46,6 +51,13 @@ def open_tensors(path: files.Path, with_configs: bool = True) -> TensorFile:
     file: TensorFile = reader.read(_local(probe.path, reader))
     if not with_configs:
         return file
+    if file.graph is None:
+        used = (
+            reparametrised.joined(file.entries)
+            if file.outputs_first
+            else replicas.as_one(file.entries, str(path))
+        )
+        file = dataclasses.replace(file, entries=used, stored=file.entries)
     if "classes" not in file.stated and (names := class_file.names_if_any(probe.path.parent / LABELS)):
         file = dataclasses.replace(file, stated={**file.stated, "classes": names})
     if file.format not in _HAVE_CONFIGS:

@@ -130,7 +130,7 @@ def open_source(location: files.Location, hints: Hints | None) -> Source:
     else:
         file = detect.open_tensors(_existing(path, location), hints is not None)
         source = _open_foreign(file, hints, label) if hints else _unknown(file, "")
-        source = dataclasses.replace(source, lacking=file.lacking)
+        source = dataclasses.replace(source, lacking=file.lacking, stored=Bundle(file.stored or file.entries))
     return _with_hints(source, hints) if hints else source
 
 

@@ -21,6 +21,7 @@ import torch
 import torchvision
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
 
 OUT = pathlib.Path(sys.argv[1])
 SHORT = {"layers": [1, 1, 1, 1], "num_classes": 5}
@@ -239,6 +240,21 @@ def write_networks(root):
     path.rename(path.with_suffix(""))
 
 
+def write_reparametrised(folder):
+    model = randomised(timm.create_model("resnet18", **NARROW))
+    for layer, name in ((model.conv1, "weight"), (model.bn1, "weight"), (model.fc, "bias")):
+        prune.l1_unstructured(layer, name, 0.4)
+    nn.utils.weight_norm(model.layer1[0].conv1).weight_g.data *= 1.5
+    parametrizations.weight_norm(model.layer1[0].conv2, dim=1).parametrizations.weight.original0.data *= 0.7
+    nn.utils.weight_norm(model.fc, dim=None).weight_g.data *= 2
+    nn.utils.spectral_norm(model.layer2[0].conv1).train()(torch.randn(1, 8, 4, 4))
+    parametrizations.spectral_norm(model.layer2[0].conv2)
+    folder.mkdir()
+    torch.save(model.eval().state_dict(), folder / "weights")
+    write_logits(folder, model)
+    expect("reparametrised", model.state_dict())
+
+
 def renamed(model, *rules):
     tensors = {name: value for name, value in model.state_dict().items() if value.ndim}
     for pattern, replacement in rules:
@@ -288,3 +304,4 @@ for part in ("containers", "expected", "networks"):
 write_containers(OUT / "containers")
 write_networks(OUT / "networks")
 write_detectron(OUT / "networks")
+write_reparametrised(OUT / "networks/reparametrised")

@@ -94,6 +94,7 @@ class TensorFile:
         config: the `config.json` beside it, if any.
         processor: the `preprocessor_config.json` beside it, if any.
         lacking: why the values cannot be read, if that is plain without reading them.
+        stored: the file's own tensors, where `entries` has the network's in their place.
         stated: what the file, or one beside it, says of its network, as the values of `Hints` would; also
             `multi_label`.
     """
@@ -105,6 +106,7 @@ class TensorFile:
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     processor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     lacking: str = ""
+    stored: Mapping[str, Entry] | None = None
     stated: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def kernel(self, name: str) -> Entry:

@@ -12,7 +12,9 @@ from jaxres.formats.torch import containers, pickles
 from jaxres.formats.torch.pickles import Inert
 from jaxres.formats.torch.tensors import Storage
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p[01]\n|\(*[}\]]q[\x00\x01]|c[\w.]+\n\w+\n(p[01]\n|q[\x00\x01])")
+_PICKLE = re.compile(
+    rb"\x80[\x02-\x05]|\(+[dl]p[01]\n|\(*[}\]]q[\x00\x01]|c[\w.]+\n\w+\n(p[01]\n|q[\x00\x01])"
+)
 _OBJECT_NPY = re.compile(rb"\x93NUMPY\x01\x00..\{'descr': '\|O'[^\n]*\n", re.DOTALL)
 _WIDEST_WINDOW = 11
 

@@ -134,6 +134,29 @@ def test_the_network_is_found_wherever_its_collections_are(arrange, tmp_path):
     assert not changed(jaxres.load(moved), jaxres.load(write_msgpack(tmp_path / "plain", variables)))
 
 
+@pytest.mark.parametrize("devices", [1, 3])
+def test_a_state_with_its_device_axis_is_one_network(tmp_path, devices):
+    variables = example()[1]
+    state = jax.tree.map(lambda leaf: np.stack([leaf] * devices), training_state(variables))
+    path = write_msgpack(tmp_path / "replicated", state)
+    assert not changed(jaxres.read_tensors(path), serialization.to_state_dict(state))
+    plain = jaxres.load(write_msgpack(tmp_path / "plain", variables))
+    assert not changed(jaxres.load(path), plain)
+    own = write_msgpack(tmp_path / "own", {"params": {"out": state["params"]["Dense_0"]}})
+    target = {"params": {"out": jax.tree.map(np.zeros_like, variables["params"]["Dense_0"])}}
+    assert not changed(jaxres.restore(target, own)[0]["params"]["out"], variables["params"]["Dense_0"])
+
+
+def test_replicas_may_differ_only_in_their_statistics(tmp_path):
+    state = jax.tree.map(lambda leaf: np.stack([leaf] * 2), example()[1])
+    state["batch_stats"]["bn_init"]["mean"][:] = [[1], [2]]
+    loaded = jaxres.load(write_msgpack(tmp_path / "statistics", state))
+    assert flat(loaded.variables)["batch_stats/stem/norm/mean"].tolist() == [1.5] * 4
+    state["params"]["Dense_0"]["bias"][1] += 0.01
+    with pytest.raises(jaxres.JaxresError, match=r"2 copies .* params/Dense_0/bias differ"):
+        jaxres.load(write_msgpack(tmp_path / "ensemble", state))
+
+
 def test_parameters_without_statistics_and_strange_layers_are_refused(tmp_path):
     variables = example()[1]
     with pytest.raises(jaxres.JaxresError, match=r"lacks .*mean"):

@@ -23,6 +23,7 @@ DIALECTS = {
     "cifar-A": "cifar",
     "cifar-B": "cifar",
     "big-transfer": "big-transfer",
+    "reparametrised": "timm",
     "detectron": "detectron",
     "detectron2-converted": "detectron2",
     "detectron2-trained": "detectron2",
@@ -101,6 +102,14 @@ def test_an_export_is_the_very_state_dict_that_gave_the_logits(written, name, tm
 def test_blur_pooling_is_refused_where_the_file_shows_it(written, name, message):
     with pytest.raises(jaxres.JaxresError, match=message):
         jaxres.load(written / "networks/blur" / name)
+
+
+def test_masks_and_norms_parts_are_read_and_listed_as_the_file_has_them(written, capsys):
+    path = written / "networks/reparametrised/weights"
+    tensors = jaxres.read_tensors(path)
+    assert_same_tensors(tensors, written / "expected/reparametrised.npz")
+    facts, _ = command(capsys, "inspect", path)
+    assert (facts["tensors"], facts["unused"]) == (len(tensors), [])
 
 
 def test_each_cifar_repository_gets_its_own_normalisation(written):
