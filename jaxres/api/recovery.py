@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxres import files, settings
-from jaxres.api import class_order, comparison, datasets, pixels, scoring, start
+from jaxres.api import ancestry, class_order, comparison, datasets, pixels, scaling, scoring, start
 from jaxres.checkpoint import destination, run_folder
 from jaxres.data import account, loader
 from jaxres.data.sources.classified import Classified
@@ -119,6 +119,8 @@ class Recovery:
             task = choosing.of_model(model, options.task)
             split = datasets.for_task(task, model, split)
         _refuse_few_classes(model, task, sets["train"])
+        if options.overwrite or not hosts.on_first(lambda: bool(ancestry.begun(folder))):
+            scaling.check(model, task, split.train)
         return cls(
             model.having_met(split.lineage), task, split, options, about | {"data": decided}, folder, began
         )

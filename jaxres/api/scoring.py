@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxres import backends, cache, console, files, process, settings
-from jaxres.api import class_order, datasets, models, pixels
+from jaxres.api import class_order, datasets, models, pixels, scaling
 from jaxres.backends import unused
 from jaxres.data import account, passes
 from jaxres.model import Model
@@ -55,6 +55,7 @@ def score(
             model = choosing.adopted(model, found, where.task)
             task = choosing.of_model(model, where.task)
             found = choosing.for_task(found, task, model)
+        scaling.check(model, task, found)
         part = datasets.as_part(found, model, source)
         whole, result = scored(model, task, found, Inference.of(options))
         result = qualified(task, result, whole.names, part)
