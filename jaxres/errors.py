@@ -8,6 +8,10 @@ class JaxresError(Exception):
     """Base of every error that is the user's to fix. Commands print it and exit with status 2."""
 
 
+class UnrecognisedError(JaxresError):
+    """A file's tensors can be read, but its network cannot be built."""
+
+
 class HostLostError(JaxresError):
     """Another host of a distributed run has ended."""
 

@@ -17,6 +17,7 @@ from typing import Any
 from jaxres import console, files
 from jaxres.errors import JaxresError, some
 from jaxres.formats import class_file
+from jaxres.formats.common import other_formats
 from jaxres.formats.common.reading import FORMATS, Probe, TensorFile, what_it_is
 from jaxres.formats.flax import replicas
 from jaxres.formats.torch import reparametrised
@@ -45,6 +46,8 @@ def open_tensors(path: files.Path, with_configs: bool = True) -> TensorFile:
     `with_configs` adds the files beside it, and gives the tensors as the network uses them.
     """
     probe = Probe.of(_choose(path))
+    if kind := _other_format(probe):
+        raise JaxresError(f"{probe.path} is {kind}")
     reader = _reader(probe)
     if reader is None:
         raise JaxresError(f"{probe.path} {what_it_is(probe)}")
@@ -80,7 +83,13 @@ def _readers() -> list[ModuleType]:
     return [importlib.import_module(f"jaxres.formats.{name}") for name in _READERS]
 
 
+def _other_format(probe: Probe) -> str:
+    return other_formats.certain(probe.path, probe.start, probe.end)
+
+
 def _reader(probe: Probe) -> ModuleType | None:
+    if _other_format(probe):
+        return None
     return next((reader for reader in _readers() if reader.recognises(probe)), None)
 
 
@@ -111,8 +120,17 @@ def _choose(path: files.Path) -> files.Path:
     if len(found) > 1:
         raise JaxresError(f"{path} holds several checkpoints: {some([p.name for p in found])}. Name one.")
     if not found:
-        raise JaxresError(f"{path} holds no checkpoint that jaxres reads ({FORMATS}). Check the path.")
+        raise JaxresError(_without_checkpoint(path, plain))
     return found[0]
+
+
+def _without_checkpoint(folder: files.Path, plain: list[files.Path]) -> str:
+    if kind := other_formats.of_folder(files.names(folder)):
+        return f"{folder} is {kind}"
+    problem = f"{folder} holds no checkpoint that jaxres reads ({FORMATS})."
+    largest = max(plain, key=lambda child: child.stat().length, default=None)
+    kind = _other_format(Probe.of(largest)) if largest else ""
+    return f"{problem} Its {largest.name} is {kind}" if largest and kind else f"{problem} Check the path."
 
 
 def _local(path: files.Path, reader: ModuleType) -> files.Path:

@@ -4,25 +4,23 @@ import dataclasses
 import importlib
 import re
 
-from jaxres.errors import JaxresError, brief, some, suggestion
+from jaxres.errors import JaxresError, UnrecognisedError, brief, some, suggestion
 from jaxres.formats.common import assemble, naming
 from jaxres.formats.common.network import Network
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import dialects as all_dialects
 from jaxres.formats.dialects import timm
 from jaxres.formats.dialects.dialect import Dialect
+from jaxres.formats.dimensions import refuse_other_dimensions
 from jaxres.settings import Hints
 from jaxres.surgery.tensors import is_training_state
 
 _AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|_k\.")
 
 
-class UnrecognisedError(JaxresError):
-    """A file's tensors can be read, but its network cannot be built."""
-
-
 def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     """The network of the dialect and the prefix that explain the most tensors. `label` names the file."""
+    refuse_other_dimensions(file, label)
     if file.graph is not None and hints.dialect in (None, file.format):
         return _translate(file, hints, label)
     known = all_dialects()

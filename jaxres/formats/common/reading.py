@@ -9,8 +9,10 @@ from typing import Any
 from jaxres import files
 from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief
+from jaxres.formats.common import other_formats
 
 _LENGTH = 4096
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd")
 _TO_FLAX = {4: (2, 3, 1, 0), 2: (1, 0)}
 FORMATS = "PyTorch, safetensors, TensorFlow, Keras, Caffe, ONNX, npz, pickled arrays, Flax msgpack, Orbax"
 
@@ -76,11 +78,11 @@ def what_it_is(probe: Probe) -> str:
         return probe.stand_in
     if probe.start.startswith(b"PK\x03\x04") and not probe.members:
         return "is an incomplete zip file, probably half a download. Download it again."
-    if probe.members or probe.start.startswith(b"\x1f\x8b") or probe.start[257:262] == b"ustar":
+    if probe.members or probe.start.startswith(_COMPRESSED) or probe.start[257:262] == b"ustar":
         return "is an archive. Unpack it, and name the checkpoint inside."
-    return (
-        f"is incomplete, or in no format that jaxres reads ({FORMATS}). Check the path, or download it again."
-    )
+    if kind := other_formats.likely(probe.path, probe.start):
+        return f"is {kind}"
+    return f"is in no format that jaxres reads ({FORMATS}). Check the path, or convert it to one of those."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,7 @@ def parsing(path: files.Path | str, kind: str) -> Iterator[None]:
         raise
     except LimitError as error:
         raise JaxresError(
-            f"{path} is a {kind} file past jaxres's limits: {error}. Save the weights alone, in a flat dict."
+            f"The {kind} file {path} is past jaxres's limits: {error}. Save the weights alone, in a flat dict."
         ) from error
     except Exception as error:  # Damaged data makes zipfile, zlib, numpy and msgpack raise all kinds.
         raise JaxresError(

@@ -50,12 +50,16 @@ def _walk(file: Any, size: int, label: str) -> Contents:
         if isinstance(item, h5py.Dataset) and (dtype := _dtype(item)) is not None:
             room -= _checked_size(item, path, size, label)
             if room < 0:
-                raise _damaged(label, f"{path} declares more data than the file can hold")
+                raise streams.LimitError(
+                    f"with {path[:100]}, its data expands more than {MOST_EXPANSION}-fold"
+                )
             read = functools.partial(_read, file, path, dtype, label)
             found.arrays[path] = Entry(item.shape, dtype, read)
         elif isinstance(item, h5py.Group):
-            if item.id in seen or path.count("/") > _DEEPEST:
-                raise _damaged(label, f"the group {path[:100]} is linked twice or nested too deeply")
+            if item.id in seen:
+                raise _elsewhere(label, path[:100])
+            if path.count("/") > _DEEPEST:
+                raise streams.LimitError(f"its groups nest more than {_DEEPEST} deep")
             seen.add(item.id)
             found.texts[path] = _texts(item)
             for name in reversed(list(item)):
@@ -87,7 +91,11 @@ def _checked_size(dataset: Any, path: str, size: int, label: str) -> int:
             "Rewrite the file with `h5repack -f NONE`."
         )
     declared, stored = math.prod(dataset.shape) * dataset.dtype.itemsize, dataset.id.get_storage_size()
-    if stored > size or (declared > stored and not (filters and stored)):
+    if declared and not stored:
+        raise JaxresError(
+            f"{path} in {label} has a shape, but its values were never written. Save the weights again."
+        )
+    if stored > size or (declared > stored and not filters):
         raise _damaged(label, f"{path} declares more data than the file holds")
     return max(declared, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize)
 

@@ -82,7 +82,10 @@ def _unzip(path: files.Path) -> tuple[hdf5.Contents, bytes]:
                     )
                 for name, limit in limits.items():
                     if archive.getinfo(name).file_size > limit:
-                        raise zipfile.BadZipFile(f"{name} declares more data than the file can hold")
+                        raise JaxresError(
+                            f"The Keras file {path} is past jaxres's limits: its {name} unpacks to more than "
+                            f"{limit:,} bytes. Save the weights alone, with model.save_weights."
+                        )
                 with archive.open(_CONFIG) as member:
                     text = member.read(_LONGEST_CONFIG)
                 with archive.open(_WEIGHTS) as member:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxres.entry import Entry, dtype_of
 from jaxres.errors import JaxresError
-from jaxres.formats.common import streams
+from jaxres.formats.common import other_formats, streams
 from jaxres.formats.torch.pickles import Inert
 
 _STORAGES = {
@@ -151,11 +151,16 @@ def _tensor(node: Any, name: str) -> Entry | None:
         dtype = dtype_of(args[6].name.removeprefix("torch."))
         return _view(args[0], dtype, *args[1:4], flags=args[7] if len(args) > 7 else None)
     if function in ("_rebuild_from_type", "_rebuild_from_type_v2"):
+        if args[1].name.endswith(("DTensor", "ShardedTensor")):
+            raise JaxresError(f"The tensor {name} is {other_formats.DISTRIBUTED}")
         return _tensor(Inert(args[0].name, args[2]), name)
     if function in _WRAPPERS and (args or node.state):
         return _tensor((args or node.state)[0], name)
-    if function == "_rebuild_qtensor":
-        raise JaxresError(f"The tensor {name} is quantised. Use a 16- or 32-bit checkpoint.")
+    if function == "_rebuild_qtensor" or (".quantized." in node.name and "Functional" not in function):
+        raise JaxresError(
+            f"The checkpoint is quantised for PyTorch's integer inference, as its {name or 'model'} shows. "
+            "Use the 16- or 32-bit checkpoint that it was made from."
+        )
     if function == "_rebuild_meta_tensor_no_storage":
         raise JaxresError(
             f"The tensor {name} was saved from the meta device, without values. Save the model after loading it."

@@ -109,6 +109,7 @@ def copies_of_an_array(count):
         (b"\x8e" + struct.pack("<Q", 2**40), "damaged"),
         (b"\x82\x01", "instruction EXT1"),
         (b"ctorch._utils\n_rebuild_qtensor\n)R", "quantised"),
+        (b"ctorch.ao.nn.quantized.dynamic.modules.linear\nLinear\n)\x81", "quantised"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
