@@ -13,6 +13,8 @@ from helpers import fuzzing
 
 from jaxres import files
 from jaxres.formats import detect
+from jaxres.formats.torch import pickles, statements
+from jaxres.formats.torch.pickles import Inert
 
 IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 MMCLS = """
@@ -108,6 +110,30 @@ def saved(path, beside):
 def test_what_a_checkpoint_states(tmp_path, name):
     beside, expected = CASES[name]
     assert detect.open_tensors(saved(tmp_path / "model.pth", beside)).stated == expected
+
+
+def test_what_fastais_learner_states():
+    def made(name, **state):
+        return Inert(f"fastai.{name}", state=state)
+
+    def pipeline(*steps):
+        return made("Pipeline", fs=made("L", items=list(steps)))
+
+    mean, std = (pickles.load(pickle.dumps(np.full((1, 3, 1, 1), x, "f4")), 0) for x in (0.4, 0.2))
+    vocabulary = made("CategoryMap", items=made("L", items=["cat", "dog"]))
+    loader = made(
+        "TfmdDL",
+        after_item=pipeline(made("Resize", size=Inert("fastuple", ((64, 96),)))),
+        after_batch=pipeline(made("IntToFloatTensor", div=255.0), made("Normalize", mean=mean, std=std)),
+        dataset=made("Datasets", tls=[pipeline(made("Categorize", vocab=vocabulary))]),
+    )
+    assert statements.stated(made("Learner", dls=made("DataLoaders", loaders=[loader]))) == {
+        "size": (96, 64),
+        "crop": 1,
+        "mean": (102,) * 3,
+        "std": (51,) * 3,
+        "classes": ["cat", "dog"],
+    }
 
 
 def test_a_config_is_never_executed(tmp_path):

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from jaxres.formats.torch import openmmlab, plain_data
+from jaxres.formats.torch import fastai, openmmlab, plain_data
 from jaxres.formats.torch.pickles import Inert
 from jaxres.formats.torch.plain_data import at, fields
 
@@ -26,7 +26,8 @@ _LARGEST_INPUT = 448
 def stated(root: Any) -> dict[str, Any]:
     """As `TensorFile.stated`. A value that is malformed is left out."""
     tuned = [place for name in _HYPER_PARAMETERS for place in _places(at(root, name))]
-    found: dict[str, Any] = {}
+    found = fastai.stated(root)
+    vocabulary = {"classes": found.pop("classes", None)}
     for place in reversed([fields(root), *tuned]):
         found |= _scaling(place) | _geometry(place)
     # Beside a network from a library, an activation is that of the user's own head.
@@ -35,7 +36,7 @@ def stated(root: Any) -> dict[str, Any]:
             found |= _activation(place.get(name), place.get("negative_slope"))
     if any(place.get("multi_label") is True or place.get("task") == "multilabel" for place in tuned):
         found["multi_label"] = True
-    if classes := next(filter(None, map(_classes, _places(root))), None):
+    if classes := next(filter(None, map(_classes, [vocabulary, *_places(root)])), None):
         found["classes"] = classes
     if plain_data.text(at(root, "__author__")) == "torchvision":  # detectron2's conversion leaves this mark.
         found |= _TORCHVISION
