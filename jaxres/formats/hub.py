@@ -1,25 +1,36 @@
 """Checkpoints on the Hugging Face Hub."""
 
 import functools
+import os
+import posixpath
 import re
+from typing import Any
 
 from jaxres import files
-from jaxres.errors import JaxresError, brief
+from jaxres.errors import JaxresError, brief, some
 from jaxres.formats import detect
 from jaxres.formats.common import shards
 
-_ID = re.compile(r"(?:hf[_-]hub:|hf:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
+_ID = re.compile(
+    r"(?P<scheme>hf[_-]hub:|hf:)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<path>(?:/[^/@.][^/@]*)*/?)(?:@(?P<revision>[\w./-]+))?"
+)
 _FILE_ENDING = re.compile(
     r"\.(safetensors|pt|pth|pth\.tar|th|bin|pkl|ckpt|pb|h5|hdf5|keras|onnx|npz|caffemodel|msgpack|index\.json)$"
 )
+_NO_WEIGHTS = re.compile(r"(^|/)(training_args|optimizer|scheduler|rng_state|scaler)[^/]*$")
 _WEIGHT_NAMES = (*detect.WEIGHT_NAMES, "pytorch_model.bin" + shards.INDEX)
 _IMAGENET_NAMES = "microsoft/resnet-50"
 _TIMEOUT_SECONDS = 15
 
 
 def is_id(text: str) -> bool:
-    """Whether text has the form `owner/name` or `owner/name@revision`, and does not name a file."""
-    return bool(_ID.fullmatch(text)) and not _FILE_ENDING.search(text.lower())
+    """Whether text has the form `owner/name[/path][@revision]`, and is not more likely a mistyped local path."""
+    match = _ID.fullmatch(text)
+    if not match or match["scheme"]:
+        return bool(match)
+    return not (
+        _FILE_ENDING.search(match["repo"].lower()) or (match["path"] and os.path.isdir(text.split("/")[0]))
+    )
 
 
 def download(text: str) -> files.Path:
@@ -28,24 +39,19 @@ def download(text: str) -> files.Path:
 
     match = _ID.fullmatch(text)
     assert match
-    repo, revision = match.groups()
-    weights = next(filter(_is_whole, (_cached(repo, name, revision) for name in _WEIGHT_NAMES)), None)
-    config, processor = (_cached(repo, name, revision) for name in detect.SIDECARS.values())
+    repo, path, revision = match["repo"], match["path"].strip("/"), match["revision"]
+    candidates = [posixpath.join(path, name) for name in _WEIGHT_NAMES] + [path] * bool(path)
+    weights = next(filter(_is_whole, (_cached(repo, name, revision) for name in candidates)), None)
+    config, processor = (weights and _if_there(weights.parent / name) for name in detect.SIDECARS.values())
     if weights and config and (processor or "architecture" in files.read_json(config)):
         return weights
     try:
         info = huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         present = [sibling.rfilename for sibling in info.siblings or ()]
-        name = next((name for name in _WEIGHT_NAMES if name in present), None)
-        if name is None:
-            raise JaxresError(
-                f"The hub's {repo} has no {' or '.join(detect.WEIGHT_NAMES)}. "
-                "Download its checkpoint and give that file's path."
-            )
-        names = [*(sidecar for sidecar in detect.SIDECARS.values() if sidecar in present), name]
+        name = _choose(repo, path, present)
         fetch = functools.partial(huggingface_hub.hf_hub_download, repo, revision=revision)
-        found = files.Path([fetch(name) for name in names][-1])
-        for shard in _shards(found):
+        found = files.Path([fetch(name) for name in (*_companions(name, present), name)][-1])
+        for shard in (posixpath.join(posixpath.dirname(name), shard) for shard in _shards(found)):
             if shard not in present:
                 raise JaxresError(f"The hub's {repo} lacks its shard {shard}. Use another revision.")
             fetch(shard)
@@ -53,19 +59,90 @@ def download(text: str) -> files.Path:
     except JaxresError:
         raise
     except Exception as error:  # The HTTP library, and with it the errors, differ between the hub's versions.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, huggingface_hub.errors.HFValidationError):
-            raise JaxresError(
-                f"'{text}' is not a local file or folder, and the Hugging Face Hub has no such model or does "
-                "not give it to you. Check the spelling (an id looks like timm/resnet50.a1_in1k); "
-                "for a private model, run `hf auth login`."
-            ) from error
-        if weights and config:
+        response = _response(error)
+        if refusal := _refusal(text, repo, revision, error, response):
+            raise JaxresError(refusal) from error
+        if weights and (config or path):
             return weights
         raise JaxresError(
-            f"'{text}' is not a local file or folder or a cached model, and the Hugging Face Hub cannot be "
-            f"reached ({brief(error)}). Check the network, or download the model elsewhere and give its folder."
+            f"'{text}' is not a local file or folder or a cached model, and {_outage(error, response)}"
         ) from error
+
+
+def _choose(repo: str, path: str, present: list[str]) -> str:
+    """The file that `path` names, or the weights in that folder."""
+    if path in present:
+        return path
+    for name in _WEIGHT_NAMES:
+        if posixpath.join(path, name) in present:
+            return posixpath.join(path, name)
+    checkpoints = [
+        name for name in present if _FILE_ENDING.search(name.lower()) and not _NO_WEIGHTS.search(name)
+    ]
+    inside = [name for name in checkpoints if name.startswith(posixpath.join(path, ""))]
+    if len(inside) == 1:
+        return inside[0]
+    if not checkpoints:
+        raise JaxresError(f"The hub's {repo} has no checkpoint. Its files are {some(present) or 'none'}.")
+    problem = "has several checkpoints" if inside else f"has no checkpoint at {path}, only"
+    choices = inside or checkpoints
+    raise JaxresError(f"The hub's {repo} {problem}: {some(choices)}. Name one, as in {repo}/{choices[0]}.")
+
+
+def _companions(name: str, present: list[str]) -> list[str]:
+    """The files beside a checkpoint that describe it, or that hold its values."""
+    folder, stem = posixpath.dirname(name), re.escape(name.removesuffix(".index"))
+    described = [posixpath.join(folder, other) for other in (*detect.SIDECARS.values(), detect.LABELS)]
+    own = rf"{stem}[._]data(-\d+-of-\d+)?" + r"|.*\.(prototxt|binaryproto)" * name.endswith(".caffemodel")
+    beside = [other for other in present if posixpath.dirname(other) == folder]
+    return [other for other in described if other in beside] + [o for o in beside if re.fullmatch(own, o)]
+
+
+def _response(error: BaseException | None) -> Any:
+    """The hub's answer, which a failed download keeps in the cause of its error."""
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(error, "response", None)
+
+
+def _refusal(text: str, repo: str, revision: str | None, error: Exception, response: Any) -> str:
+    """Why the hub does not give the model, unless asking again later could help."""
+    import huggingface_hub
+
+    code = "" if response is None else response.headers.get("X-Error-Code")
+    if code == "GatedRepo":
+        return (
+            f"The Hugging Face Hub's {repo} is gated. Ask for access on its page, and once you have it, run "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    if code == "RevisionNotFound":
+        return (
+            f"The Hugging Face Hub's {repo} has no revision '{revision or 'main'}'. After the @, give one of its "
+            "branches, tags or commits."
+        )
+    status = getattr(response, "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, huggingface_hub.errors.HFValidationError):
+        return (
+            f"'{text}' is not a local file or folder, and the Hugging Face Hub has no such model or does "
+            "not give it to you. Check the spelling (an id looks like timm/resnet50.a1_in1k); "
+            "for a private model, run `hf auth login`."
+        )
+    return ""
+
+
+def _outage(error: Exception, response: Any) -> str:
+    status = getattr(response, "status_code", 0)
+    if status == 429:
+        return (
+            "the Hugging Face Hub is limiting your requests (429). Wait a few minutes, or run `hf auth login` "
+            "for a higher limit."
+        )
+    if status >= 500:
+        return f"the Hugging Face Hub is failing ({status}). Try again later."
+    return (
+        f"the Hugging Face Hub cannot be reached ({brief(error)}). Check the network, or download the model "
+        "elsewhere and give its folder."
+    )
 
 
 @functools.cache
@@ -87,6 +164,10 @@ def imagenet_names() -> list[str] | None:
 
 def _shards(weights: files.Path) -> list[str]:
     return shards.names(weights) if weights.name.endswith(shards.INDEX) else []
+
+
+def _if_there(path: files.Path) -> files.Path | None:
+    return path if path.exists() else None
 
 
 def _is_whole(weights: files.Path | None) -> bool:
