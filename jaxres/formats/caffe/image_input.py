@@ -18,6 +18,7 @@ from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Channels, Hints
 
 _BGR = "the channels are in BGR order, as Caffe reads images"
+_RGB = "the channels are in RGB order: its first mean is above its last, as red is above blue in photos"
 _GROUPS = ("transform_param", "data_param", "image_data_param")  # Old files transform in the last two.
 
 
@@ -48,7 +49,10 @@ def conventions(
     mean = tuple(map(decimal, getattr(transform, "mean_value", ()))) or (0.0,)
     require(len(mean) in (1, bands), f"it states {len(mean)} means for {bands} channels")
     # Stated means are in the order of the network's channels, whichever the user says that is.
-    channels: Channels = "rgb" if bands == 3 and hints.channels == "rgb" else custom.channels
+    shows_rgb = len(mean) == 3 and mean[0] > mean[2]
+    is_rgb = hints.channels == "rgb" if hints.channels else shows_rgb
+    channels: Channels = "rgb" if bands == 3 and is_rgb else custom.channels
+    assumed |= {"channels": _RGB} if shows_rgb else {}
     std = decimal(1 / decimal(transform.scale))
     stated = custom.replace(mean=mean * (bands // len(mean)), std=(std,) * bands, channels=channels)
     if transform.mean_file and not _gives_mean(hints):

@@ -23,6 +23,8 @@ _APPLICATIONS = {
     "res2a_branch2a": CAFFE_MODE,
     "conv2_block1_preact_bn": TF_MODE,
     "block35_1_conv": TF_MODE.replace(size=(299, 299)),
+    # Teachable Machine's head, as TensorFlow.js names it, and the code that comes with its export.
+    "dense_Dense1": TF_MODE.replace(crop=1.0, interpolation="lanczos"),
 }
 _SHAPES = ("batch_shape", "batch_input_shape", "build_input_shape", "input_shape")
 _ALL, _REVERSED = ({"start": None, "stop": None, "step": step} for step in (None, -1))

@@ -143,9 +143,13 @@ def test_the_test_phase_states_the_input(write):
         )
 
 
-def test_means_in_rgb_order_are_pointed_out(write, capsys):
-    jaxres.load(write(data_layer("crop_size: 8 mean_value: [125, 123, 114]") + STEM + END))
-    assert "RGB" in capsys.readouterr().err
+@pytest.mark.parametrize(("mean", "channels"), [((125, 123, 114), "rgb"), ((104, 117, 123), "bgr")])
+def test_the_order_of_the_means_shows_that_of_the_channels(write, capsys, mean, channels):
+    found = jaxres.load(
+        write(data_layer(f"crop_size: 8 mean_value: {list(mean)}") + STEM + END)
+    ).preprocessing
+    assert (found.mean, found.channels) == (mean, channels)
+    assert f"in {channels.upper()} order" in capsys.readouterr().err
 
 
 def test_an_image_data_layer_states_the_resizing(write):

@@ -257,9 +257,7 @@ def test_released_mean_images(real_data, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_caffes_own_snapshot_scores_its_published_accuracy(real_data, capsys):
-    scores, _ = command(
-        capsys, "evaluate", real_data / TRAINED, real_data / "cifar10/test", "--channels", "rgb"
-    )
+    scores, _ = command(capsys, "evaluate", real_data / TRAINED, real_data / "cifar10/test")
     print(scores)
     assert scores["count"] == 10_000
     assert abs(scores["top1"] - 0.9223) <= 0.0005

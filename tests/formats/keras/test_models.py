@@ -7,10 +7,12 @@ import shutil
 import zipfile
 
 import h5py
+import jax
 import numpy as np
 import pytest
 from helpers import fuzzing
 from helpers.support import command, gap, refusal
+from PIL import Image, ImageOps
 
 import jaxres
 from jaxres.formats.source import open_source
@@ -128,6 +130,24 @@ def test_links_to_other_files_are_not_followed(tmp_path):
         file.attrs["note"] = json.dumps({})
     outcome = fuzzing.attempt(tmp_path / "weights.h5", 1 << 26)
     assert isinstance(outcome, jaxres.JaxresError) or list(outcome) == ["own"]
+
+
+def test_teachable_machines_input_is_as_its_own_code_makes_it(real_data):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (448, 600, 3), "u1"))
+    expected = np.asarray(ImageOps.fit(picture, (224, 224), Image.Resampling.LANCZOS)) / 127.5 - 1
+    stated = open_source(real_data / "wild/teachable", Hints()).bundle.preprocessing
+    assert gap(stated.normalize(stated.fit(picture)[None])[0], expected) < 1e-6
+
+
+@pytest.mark.slow
+def test_teachable_machines_model_answers_as_in_keras_2(oracle, real_data, tmp_path):
+    folder, photos = real_data / "wild/teachable", sorted((real_data / "imagenet100/images").iterdir())
+    oracle("teachable_machine.py", tmp_path / "expected.npz", folder, *photos)
+    model = jaxres.load(folder)
+    with np.load(tmp_path / "expected.npz") as expected:
+        assert gap(jax.nn.softmax(model(expected["batch"])), expected["probabilities"]) < 1e-4
+        answers = zip(jaxres.predict(model, photos), expected["labels"], strict=True)
+        assert sum(found["label"] == label for found, label in answers) >= 99
 
 
 @pytest.mark.slow
