@@ -25,6 +25,7 @@ def inspect(location: files.Location, hints: Hints) -> dict[str, Any]:
     if graph is None or preprocessing is None:
         return facts | {"problem": source.problem}
     facts |= {"heads": list(map(dataclasses.asdict, source.bundle.heads))} if source.bundle.heads else {}
+    facts |= {"advice": source.advice} if source.advice else {}
     parts = weights.parts(graph, preprocessing.size)
     return facts | {
         "dialect": source.dialect,

@@ -50,7 +50,9 @@ def announced(location: files.Location, hints: Hints) -> Source:
 def _network_of(source: Source, module: nn.Module | None = None) -> Model:
     model = source.model(module)
     if unused := [path for path in source.others if not is_training_state(path)]:
-        console.say(f"Not using the file's {some(paths.summarize(unused, ()))} ({len(unused)} tensors).")
+        taken = (name for name in source.stored.entries if not is_training_state(name))
+        used = [name.replace(".", "/") for name in set(taken).difference(source.unused)]
+        console.say(f"Not using the file's {some(paths.summarize(unused, used))} ({len(unused)} tensors).")
     return model
 
 

@@ -95,6 +95,7 @@ def inspect(source: str, tensors: bool = False, **hints: Any) -> Result:
             ("MACs", f"{facts['macs']:,}"),
             ("input", facts["input"]),
         ]
+        rows += [("advice", facts["advice"])] if "advice" in facts else []
         names = some([repr(name) for name in facts["classes"]], 3)
         heads = [
             ("head", f"{h['name']} {h['kind']}, {h['size']:,}: {some(h['names'], 3)}".strip(" :"))

@@ -18,6 +18,7 @@ from jaxres.errors import JaxresError, some, suggestion
 from jaxres.formats import detect, hub, recognise
 from jaxres.formats import hints as apply_hints
 from jaxres.formats.common.reading import TensorFile
+from jaxres.formats.dialects import timm
 from jaxres.graph import weights
 from jaxres.graph.graph import IMAGE, Graph
 from jaxres.model import Model
@@ -49,6 +50,7 @@ class Source:
         structure: for a jaxres folder, the containers of its variables.
         unused: the file's own names of `others`, but for training state.
         lacking: why the values cannot be read, if that is plain without reading them.
+        advice: what only `inspect` says of its use.
     """
 
     format: str
@@ -62,6 +64,7 @@ class Source:
     structure: Any = None
     unused: tuple[str, ...] = ()
     lacking: str = ""
+    advice: str = ""
 
     def everything(self) -> Bundle:
         """The bundle, with the file's other tensors in a collection of their own."""
@@ -131,6 +134,7 @@ def open_source(location: files.Location, hints: Hints | None) -> Source:
         file = detect.open_tensors(_existing(path, location), hints is not None)
         source = _open_foreign(file, hints, label) if hints else _unknown(file, "")
         source = dataclasses.replace(source, lacking=file.lacking, stored=Bundle(file.stored or file.entries))
+        source = dataclasses.replace(source, advice=timm.advice(file.config))
     return _with_hints(source, hints) if hints else source
 
 

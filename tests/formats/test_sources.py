@@ -56,6 +56,16 @@ def test_the_network_is_found_under_any_prefix_and_the_rest_is_listed(write, cap
     assert (facts["params"], facts["classes"]) == (588 + 2 * 144 + 3 * 8 + 10, ["0", "1"])
 
 
+def test_the_notice_names_only_what_was_not_used(write, capsys):
+    others = {
+        "queue": np.ones(2),
+        "trunk.projector.0.weight": np.ones(2),
+        "trunk.projector.2.weight": np.ones(2),
+    }
+    jaxres.load(write(under("state_dict.", under("trunk.", torch_names()) | others)))
+    assert "file's state_dict/queue, state_dict/trunk/projector (3 tensors)" in capsys.readouterr().err
+
+
 def test_of_two_networks_one_is_taken_and_the_other_can_be_chosen(write, capsys):
     path = write(under("encoder_q.", torch_names(0)) | under("encoder_k.", torch_names(1)))
     assert not changed(jaxres.load(path), jaxres.load(write(torch_names(0), "q")))
@@ -85,6 +95,14 @@ def test_the_config_gives_preprocessing_and_names_and_hints_override_it(write, t
     )
     assert hinted.classes == ["chat", "chien"]
     assert gap(hinted.preprocess([pixels]), np.full((1, 8, 8, 3), (25, -1, 126))) < 1e-6
+
+
+def test_only_inspect_shows_timms_size_for_testing(write, capsys):
+    stated = {"input_size": [3, 20, 20], "test_input_size": [3, 28, 28], "test_crop_pct": 1.0}
+    path = write(torch_names(), architecture="resnet10", pretrained_cfg=stated)
+    assert command(capsys, "inspect", path)[0]["advice"].endswith("--size 28x28 --crop 1")
+    assert jaxres.load(path).preprocessing.size == (20, 20)
+    assert "28x28" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -255,6 +255,23 @@ def write_reparametrised(folder):
     expect("reparametrised", model.state_dict())
 
 
+def write_segmenters(root):
+    """Only the backbones are run, so the classifiers are narrow."""
+    options = {"groups": 2, "width_per_group": 2, "replace_stride_with_dilation": [False, True, True]}
+    resnet = randomised(
+        torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 2, 2], **options)
+    )
+    resnet.fc, kinds = nn.Identity(), torchvision.models.segmentation
+    backbone = torchvision.models._utils.IntermediateLayerGetter(resnet, {"layer4": "out"})
+    for name, model in {
+        "deeplab": kinds.DeepLabV3(backbone, kinds.deeplabv3.DeepLabHead(8, 3), kinds.fcn.FCNHead(8, 3)),
+        "fcn": kinds.FCN(backbone, kinds.fcn.FCNHead(8, 3)),
+    }.items():
+        (root / name).mkdir()
+        torch.save(model.state_dict(), root / name / "weights")
+        write_logits(root / name, resnet)
+
+
 def renamed(model, *rules):
     tensors = {name: value for name, value in model.state_dict().items() if value.ndim}
     for pattern, replacement in rules:
@@ -304,4 +321,5 @@ for part in ("containers", "expected", "networks"):
 write_containers(OUT / "containers")
 write_networks(OUT / "networks")
 write_detectron(OUT / "networks")
+write_segmenters(OUT / "networks")
 write_reparametrised(OUT / "networks/reparametrised")

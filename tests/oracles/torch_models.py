@@ -13,6 +13,7 @@ import timm
 import torch
 import torchvision
 import transformers
+from PIL import Image
 
 
 def randomised(model):
@@ -46,6 +47,21 @@ def build(kind, name, arguments, folder):
     return model
 
 
+def write_processors(root):
+    """Image processors, each with what it makes of one picture."""
+    rows, columns = np.mgrid[:90, :130]
+    picture = np.stack([rows * 2, columns, (rows + columns) % 64 * 4], -1).astype("u1")
+    cropping = {"do_center_crop": True, "crop_size": {"height": 40, "width": 40}}
+    for name, processor in {
+        "own": transformers.ConvNextImageProcessorPil(size={"shortest_edge": 48}, crop_pct=0.8, **cropping),
+        "short-side": transformers.BitImageProcessorPil(size={"shortest_edge": 58}, **cropping),
+        "both-sides": transformers.BitImageProcessorPil(size={"height": 50, "width": 50}, **cropping),
+    }.items():
+        processor.save_pretrained(root / name)
+        batch = processor(Image.fromarray(picture), return_tensors="np")["pixel_values"]
+        np.savez(root / name / "expected.npz", picture=picture, batch=batch.transpose(0, 2, 3, 1))
+
+
 def write(folder, case):
     kind, name, arguments = [*case.split(":", 2), "{}"][:3]
     folder.mkdir(parents=True)
@@ -63,3 +79,4 @@ def write(folder, case):
 if __name__ == "__main__":
     for number, case in enumerate(sys.argv[2:]):
         write(pathlib.Path(sys.argv[1]) / str(number), case)
+    write_processors(pathlib.Path(sys.argv[1]) / "processors")

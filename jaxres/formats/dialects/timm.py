@@ -10,6 +10,7 @@ from jaxres.errors import JaxresError
 from jaxres.formats.common.assemble import Tensors
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect, Translation, Variant
+from jaxres.formats.torch import plain_data
 from jaxres.layers.elementwise import ACTIVATIONS
 from jaxres.preprocessing import Preprocessing
 
@@ -54,6 +55,16 @@ def refuse_unknown_architecture(config: Mapping[str, Any]) -> None:
             "Choose one of those, or write the module and fill it with jaxres.restore. If the name comes from a "
             "config.json that is not timm's, move that to another folder."
         )
+
+
+def advice(config: Mapping[str, Any]) -> str:
+    """The other input at which a timm config has its model tested, if any."""
+    stated = config.get("pretrained_cfg") or config
+    size = plain_data.size(plain_data.at(stated, "test_input_size"))
+    if not size or size == plain_data.size(stated.get("input_size")):
+        return ""
+    crop = "".join(f" --crop {share:g}" for share in plain_data.numbers(stated.get("test_crop_pct"))[:1])
+    return f"its config also has a size for testing: --size {size[0]}x{size[1]}{crop}"
 
 
 def _arguments(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,10 +119,25 @@ def _conventions(file: TensorFile, default: Preprocessing, **options: Any) -> Co
 def _v1_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     stem = tensors.get("params/stem/conv/kernel")
     if stem is None or stem.shape[:1] != (3,) or "params/stem/conv2/kernel" in tensors:
-        return _conventions(file, Preprocessing())
+        found = _conventions(file, Preprocessing())
+        if not _is_segmenter(file):
+            return found
+        dilated = dataclasses.replace(found, options={**found.options, "output_stride": 8})
+        return dilated.assuming(output_stride="the output stride is 8, as in torchvision's DeepLabV3 and FCN")
     found = _conventions(file, Preprocessing((32, 32), crop=1.0))
     small = "a lone 3x3 stem marks a network for small images, with neither stride nor pool there"
     return found.assuming(dialect=small)
+
+
+def _is_segmenter(file: TensorFile) -> bool:
+    """torchvision's DeepLabV3 and FCN have a `backbone`, and a `classifier` whose fifth layer is a convolution."""
+    ending = "classifier.4.weight"
+    roots = [
+        name.removesuffix(ending)
+        for name, e in file.entries.items()
+        if name.endswith(ending) and len(e.shape) == 4
+    ]
+    return any(f"{root}backbone.layer4.0.conv3.weight" in file.entries for root in roots)
 
 
 def _v2_conventions(file: TensorFile, tensors: Tensors) -> Conventions:

@@ -8,6 +8,7 @@ from jaxres.errors import JaxresError
 from jaxres.formats.common.assemble import Tensors
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect
+from jaxres.formats.torch import plain_data
 from jaxres.preprocessing import Preprocessing
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -42,7 +43,8 @@ def _conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     names = [str(labels.get(str(index), index)) for index in range(len(labels))]
     named = any(name != f"LABEL_{index}" for index, name in enumerate(names))
     depths = tuple(config["depths"]) if "depths" in config else None
-    return Conventions(options, preprocessing, names if named else None, not labels, assumed, depths)
+    several = file.config.get("problem_type") == "multi_label_classification"
+    return Conventions(options, preprocessing, names if named else None, not labels, assumed, depths, several)
 
 
 def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Preprocessing:
@@ -52,20 +54,35 @@ def _read_processor(stated: Mapping[str, Any], default: Preprocessing) -> Prepro
         mean, std = 0, 1
     bands = len(mean) if isinstance(mean, list) else 3
     mean, std = ([unit * x for x in (v if isinstance(v, list) else [v] * bands)] for v in (mean, std))
-    size = stated.get("size", 224)
-    size = size.get("shortest_edge") or (size["height"], size["width"]) if isinstance(size, Mapping) else size
-    warped = not isinstance(size, int) or size >= _WARPED_FROM
     fields = {
         "mean": mean,
         "std": std,
-        "size": settings.check(settings.Size, size, "size"),
-        "crop": 1.0 if warped else stated.get("crop_pct") or 0.875,
-        "squash": warped,
+        **_geometry(stated),
         "keep_sized": False,
         "interpolation": _RESAMPLING[stated.get("resample", 3)],
     }
     preprocessing: Preprocessing = settings.check(Preprocessing, vars(default.for_bands(bands)) | fields)
     return preprocessing
+
+
+def _geometry(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """ResNet's own processor, ConvNeXt's, crops by `crop_pct`. Any can then cut out `crop_size`."""
+
+    def sides(value: Any) -> Any:
+        is_named = isinstance(value, Mapping)
+        return value.get("shortest_edge") or (value["height"], value["width"]) if is_named else value
+
+    kind = stated.get("image_processor_type") or stated.get("feature_extractor_type")
+    is_own = "ConvNext" in kind if kind else "crop_pct" in stated or not stated.get("crop_size")
+    crops = stated.get("crop_size") and stated.get("do_center_crop", not is_own)
+    given = sides(stated.get("size", 224))
+    size = settings.check(settings.Size, given, "size")
+    warped = not isinstance(given, int) or (given >= _WARPED_FROM and (is_own or not crops))
+    share = 1.0 if warped or (crops and not is_own) else stated.get("crop_pct") or 0.875
+    if not crops:
+        return {"size": size, "crop": share, "squash": warped}
+    cropped = settings.check(settings.Size, sides(stated["crop_size"]), "crop_size")
+    return {"size": cropped, "crop": plain_data.crop(min(cropped), int(min(size) / share)), "squash": warped}
 
 
 def _layers(body: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Logits against timm, torchvision and transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ RANDOM = [
     ("timm", "resnetv2_50", SHORT | {"output_stride": 16}),
     ("timm", "resnet18", SHORT | {"in_chans": 1, "act_layer": "silu"}),
     ("timm", "resnet18", SHORT | {"num_classes": 0}),
-    ("transformers", "basic", NARROW | {"layer_type": "basic"}),
+    ("transformers", "basic", NARROW | {"layer_type": "basic", "problem_type": "multi_label_classification"}),
     ("transformers", "v1", NARROW | {"downsample_in_bottleneck": True}),
     ("transformers", "first-strided", NARROW | {"downsample_in_first_stage": True}),
 ]
@@ -67,6 +68,17 @@ def test_large_networks_match(oracle, tmp_path):
 @pytest.mark.parametrize("number", range(len(RANDOM)), ids=[f"{kind}-{name}" for kind, name, _ in RANDOM])
 def test_random_variants_match(written, number):
     assert_same_logits(jaxres.load(written / str(number)), written / str(number))
+
+
+@pytest.mark.parametrize("processor", ["own", "short-side", "both-sides"])
+def test_transformers_crop_size_and_problem_type_are_used(written, tmp_path, processor):
+    number = [name for _, name, _ in RANDOM].index("basic")
+    for folder in (written / str(number), written / "processors" / processor):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    model = jaxres.load(tmp_path)
+    with np.load(tmp_path / "expected.npz") as expected:
+        assert gap(model.preprocess([expected["picture"]]), expected["batch"]) < 1e-5
+    assert model.multi_label
 
 
 @pytest.mark.slow

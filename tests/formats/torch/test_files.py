@@ -24,6 +24,8 @@ DIALECTS = {
     "cifar-B": "cifar",
     "big-transfer": "big-transfer",
     "reparametrised": "timm",
+    "deeplab": "timm",
+    "fcn": "timm",
     "detectron": "detectron",
     "detectron2-converted": "detectron2",
     "detectron2-trained": "detectron2",
