@@ -47,6 +47,14 @@ class Assumption:
         return set(map(_keyword, self.override))
 
 
+ONE_LOGIT = Assumption(
+    "task",
+    "the sigmoid of its one logit is the probability of the second of two classes",
+    "convention",
+    ("--task",),
+)
+
+
 def of_a_model(assumptions: Assumptions) -> Assumptions:
     """The same without the flags that only the reading of a file takes."""
     return tuple(own.offering(_OF_A_MODEL) for own in assumptions)

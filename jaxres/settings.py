@@ -208,6 +208,9 @@ class DataOptions(Settings):
 class Predicting(Settings):
     """What is found for each image, and where it goes."""
 
+    task: TaskOption = option(
+        None, "KIND", "regression or multi-label, for a head that does not say so itself"
+    )
     top_k: Count | None = option(None, "K", "also give the K most likely classes")
     csv: PathText | None = option(None, "FILE", "write the predictions as CSV")
     features: PathText | None = option(None, "FILE", "write a row of features for each image, as .npy")

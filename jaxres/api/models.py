@@ -24,7 +24,7 @@ from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
 from jaxres.surgery import stem, trees
 from jaxres.surgery.tensors import is_training_state
-from jaxres.tasks import segmenter
+from jaxres.tasks import one_logit, segmenter
 
 
 def load(source: files.Location, *, module: nn.Module | None = None, **hints: Any) -> Model:
@@ -169,7 +169,8 @@ def checked(model: Model) -> Model:
             f"The variables do not fit the model's network at {some(misfits, 3)}. "
             "Fill a network of the right shape with jaxres.restore."
         )
-    if model.graph and model.classes is not None and len(model.classes) != model.num_classes:
+    counts = (1, 2) if model.graph and one_logit.applies(model) else (model.graph and model.num_classes,)
+    if model.graph and model.classes is not None and len(model.classes) not in counts:
         raise JaxresError(
             f"The model has {len(model.classes)} class names for {model.num_classes} logits. "
             "To change the classes, use jaxres.replace_head."

@@ -56,7 +56,7 @@ def predictions(
 
     The command may set up the whole process, and it writes a task's pictures even without `out`.
     """
-    own = options.get("task")
+    own = options.get("task") and settings.check(settings.TaskOption, options["task"], "task")
     options = {name: value for name, value in options.items() if name != "task"}
     settings.refuse_unknown(options, Inference, Predicting, Hints)
     how, wanted, items = Inference.of(options), Predicting.of(options), list(_expanded(images))
@@ -75,7 +75,7 @@ def predictions(
             outputs.matrix(files.locate(wanted.features), wanted.overwrite)
         )
         model = models.checked(models.as_model(source, Hints.of(options)))
-        model = choosing.marked(model, own and settings.check(settings.TaskOption, own, "task"))
+        model = choosing.for_predicting(model, own)
         with account.gathering():
             model = pixels.for_images(model, items)
         task = choosing.of_model(model, own)

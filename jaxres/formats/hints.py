@@ -53,16 +53,27 @@ def still_assumed(assumed: assumptions.Assumptions, hints: Hints) -> assumptions
 
 
 def classes(hint: Any, count: int | None = None) -> list[str]:
-    """The names that `--classes` gives, for a head of `count` classes: a list, or a file of lines."""
+    """The names that `--classes` gives, for a head of `count` classes: a list, or a file of lines.
+
+    A single logit may have two names: its sigmoid is the probability of the second.
+    """
     if isinstance(hint, str | os.PathLike):
-        names, where = class_file.read(files.locate(hint), count).in_order(), str(hint)
+        names, where = (
+            class_file.read(files.locate(hint), None if count == 1 else count).in_order(),
+            str(hint),
+        )
     elif isinstance(hint, Iterable):
         names, where = [str(name) for name in hint], "classes="
     else:
         raise JaxresError(
             f"--classes takes a file or a list of names, not {hint!r}. The head sets their number."
         )
-    if count not in (None, len(names)):
+    if count == 1 and len(names) not in (1, 2):
+        raise JaxresError(
+            f"{where} has {len(names)} names, but the model's head has one logit. Give two, one on a line: "
+            "last the class whose probability is its sigmoid."
+        )
+    if count not in (None, 1, len(names)):
         raise JaxresError(
             f"{where} has {len(names)} names, but the model's head has {count} classes. "
             "Give one name for each, one on a line, with no title."

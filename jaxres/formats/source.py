@@ -72,9 +72,16 @@ class Source:
         entries = {**self.bundle.entries, **others}
         return dataclasses.replace(self.bundle, entries=entries, graph=self.graph, assumptions=self.carried())
 
+    def grounds(self) -> tuple[Assumption, ...]:
+        """The assumptions of this reading, or the stored ones; with that on one logit, which is said on use."""
+        bundle = self.bundle
+        is_plain = self.format != "jaxres" and not (bundle.heads or bundle.multi_label)
+        one_logit = bool(is_plain and self.graph and self.graph.classes == 1)
+        return self.assumptions + bundle.assumptions + (assumptions.ONE_LOGIT,) * one_logit
+
     def carried(self) -> tuple[Assumption, ...]:
-        """The assumptions of its model: those of this reading, or those that were stored with it."""
-        return assumptions.of_a_model(self.assumptions + self.bundle.assumptions)
+        """Those of its model."""
+        return assumptions.of_a_model(self.grounds())
 
     def model(self, module: nn.Module | None = None) -> Model:
         """Reads the tensors. `module` is the network of a checkpoint that was saved without a graph."""
@@ -187,7 +194,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
     graph, conventions = network.graph, network.conventions
     assumed, classes = dict(conventions.assumed), conventions.classes
     count = graph.classes
-    if classes and len(classes) != count:
+    if classes and len(classes) != count and (len(classes), count) != (2, 1):
         assumed |= (
             {"classes": f"the config's {len(classes)} class names are not this head's"} if count else {}
         )

@@ -169,7 +169,7 @@ def replace_head(model: Model, classes: int | Sequence[str] | Mapping[str, Any],
         )
     graph, names = graph_of(model, "replace the head"), _names(classes)
     count = len(names) if names else int(classes)  # type: ignore[arg-type]
-    shared = class_names.find(names, model.classes) if names and model.classes else {}
+    shared = class_names.find(names, model.classes[-graph.classes :]) if names and model.classes else {}
     if not classifiers(graph):
         graph, shared = _add_head(graph.slice({FEATURES: FEATURES}) if FEATURES in graph.taps else graph), {}
     heads = classifiers(graph)

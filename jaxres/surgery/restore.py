@@ -159,6 +159,8 @@ def _adapter(key: str, want: Entry, have: Entry, model: Model | None, source: Bu
             found = classes.find(model.classes, source.classes)
             if len(found) == len(model.classes) == len(source.classes):
                 order = [found[name] for name in model.classes]
+                if want.shape[-1] == 1:  # One logit, which is that of the second class.
+                    return ("classes reordered by name", np.negative) if order[0] else None
                 return "classes reordered by name", lambda value: value[..., order]
     elif len(want.shape) == len(have.shape) == 4 and want.shape != have.shape:
         fits = (*want.shape[:2], want.shape[3]) == (*have.shape[:2], have.shape[3])

@@ -10,8 +10,9 @@ from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
 from jaxres.errors import JaxresError, some
 from jaxres.model import Head, Model
+from jaxres.surgery.head import keys as head_keys
 from jaxres.surgery.head import unscaled
-from jaxres.tasks import heads
+from jaxres.tasks import heads, one_logit
 from jaxres.tasks.classification import Classification
 from jaxres.tasks.multi_label import MultiLabel
 from jaxres.tasks.regression import Regression, seeing_whole_images
@@ -48,6 +49,8 @@ def attach(model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[
             raise JaxresError(f"{flag} is for --model icnet and pspnet. Leave it out.")
     elif own:
         raise JaxresError("A task of your own cannot take masks. For another loss on them, pass loss=.")
+    if one_logit.applies(model):
+        model = _with_one_logit_for(model, data, request)
     if own:
         model, new = own.attach(
             seeing_whole_images(model, request) if data.is_geometric else model, data, request
@@ -57,10 +60,36 @@ def attach(model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[
     return task.attach(model, data, request)
 
 
+def _with_one_logit_for(model: Model, data: Data, request: HeadRequest) -> Model:
+    """A trained logit becomes the head of two classes. For all else it is one output, named as its second class."""
+    trained = (
+        model.graph and not request.scratch and not set(head_keys(model, main=True)) & set(request.unfilled)
+    )
+    # Batches name no classes, and a user's loss on them is written for the output as it is.
+    are_two = len(request.classes) == 2 or (not request.classes and not request.options.loss)
+    is_its_kind = data.kind == of_model(model).kind and not own_task(request.options.task)
+    if trained and are_two and is_its_kind:
+        return _by_the_sigmoid(model)
+    return model.replace(classes=_of_outputs(model))
+
+
+def _by_the_sigmoid(model: Model) -> Model:
+    second = f"'{model.classes[-1]}'" if model.classes else "the second of two classes"
+    other = "" if model.segments else " If it is a number, pass --task regression."
+    console.say(f"The model has one output, whose sigmoid is taken as the probability of {second}.{other}")
+    return one_logit.as_two_classes(model)
+
+
+def for_predicting(model: Model, task: Any) -> Model:
+    """As `marked`, where there are no labels to say what a single logit is."""
+    model = marked(model, task)
+    return _by_the_sigmoid(model) if one_logit.applies(model) else model
+
+
 def marked(model: Model, task: Any) -> Model:
     """The model with its head declared to be for a task, or its heads for theirs."""
     if own_task(task):
-        return unscaled(model).replace(heads=(Head(OWN, model.num_classes),))
+        return unscaled(model).replace(heads=(Head(OWN, model.num_classes),), classes=_of_outputs(model))
     if len(model.heads) > 1:
         kinds = task if isinstance(task, Mapping) else {own.name: task for own in model.heads if task}
         if unknown := kinds.keys() - {own.name for own in model.heads}:
@@ -79,7 +108,12 @@ def marked(model: Model, task: Any) -> Model:
         )
     if task == "regression":
         return model.replace(heads=(Head("regression", model.num_classes),), classes=None)
-    return model.replace(heads=(), multi_label=task == "multi_label")
+    return model.replace(heads=(), multi_label=task == "multi_label", classes=_of_outputs(model))
+
+
+def _of_outputs(model: Model) -> list[str] | None:
+    """The name of each output. A single logit may have had those of two classes."""
+    return model.classes[-1:] if model.classes and one_logit.applies(model) else model.classes
 
 
 def adopted(model: Model, data: Data, task: Any, name_classes: bool = False) -> Model:
@@ -92,6 +126,8 @@ def adopted(model: Model, data: Data, task: Any, name_classes: bool = False) -> 
         if model.heads[0].kind == OWN:
             raise JaxresError("The model was trained for a task of your own. In Python, pass that as task=.")
         return model
+    if one_logit.applies(model) and data.kind == of_model(model).kind:
+        model = _by_the_sigmoid(model)
     if name_classes and not model.classes and len(data.classes) == model.num_classes:
         console.say(f"Naming the head's {model.num_classes} classes after the data's.")
         model = model.replace(classes=data.classes)
@@ -120,6 +156,11 @@ def for_step(model: Model, task: Any, loss: Callable[..., Any] | None) -> Task:
         raise JaxresError("loss= is for a single head and a built-in task. Put it in a task of your own.")
     if loss and of_model(model).kind == "regression":
         return Regression(model.heads[0], loss)
+    if not loss and one_logit.applies(model):
+        raise JaxresError(
+            'The model has one logit, and a softmax of it learns nothing. Pass task="multi_label" with labels of '
+            'shape (N, 1), task="regression" or loss=; or give it two with jaxres.replace_head.'
+        )
     return Classification(own_loss=loss) if loss else of_model(model, task)
 
 

@@ -11,6 +11,7 @@ from jaxres.graph import backbone
 from jaxres.model import Head, Model, in_own_units, infer, scaling, takes_any_size
 from jaxres.recipes.recipe import Recipe
 from jaxres.surgery import classes as class_names
+from jaxres.tasks import one_logit
 from jaxres.tasks.task import Arrays, Task, main_output
 
 MAP = "last_stage"
@@ -74,6 +75,9 @@ class Distillation(Task):
     @classmethod
     def of(cls, inner: Task, teacher: Model, student: Model, recipe: Recipe) -> "Distillation":
         """Refuses a teacher that does not fit the student."""
+        if one_logit.applies(teacher):
+            alone = teacher.replace(classes=teacher.classes and teacher.classes[-1:])
+            teacher = alone if student.num_classes == 1 else one_logit.as_two_classes(teacher)
         columns = _columns(teacher, student)
         # A teacher of the student's own size gains nothing from enlarging the smaller training crops.
         alike = student.segments or (

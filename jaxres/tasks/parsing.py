@@ -16,7 +16,7 @@ from jaxres.errors import JaxresError, some
 from jaxres.model import Model, names_of
 from jaxres.settings import DataOptions
 from jaxres.surgery import classes as names
-from jaxres.tasks import heads
+from jaxres.tasks import heads, one_logit
 from jaxres.tasks.choosing import OWN, gives, own_task
 from jaxres.tasks.regression import Measured
 from jaxres.tasks.task import Data, Task
@@ -109,6 +109,8 @@ class LabelParser:
         """The task that a batch's labels are for."""
         if kind := self._given_kind(""):
             return "classification" if kind == "multi_label" and labels.ndim == 1 else kind
+        if self._has_one_logit_for_numbers() and labels.ndim == 1:
+            return "classification" if np.isin(labels, (0, 1)).all() else "regression"
         if (labels % 1).any() or (labels.ndim > 1 and not np.isin(labels, (0, 1)).all()):
             return "regression"
         if labels.dtype.kind == "f" and labels.ndim == 1:  # Class numbers are seldom floats.
@@ -123,7 +125,8 @@ class LabelParser:
         if isinstance(data, Classified) and data.kind == "classification":
             if kind == "multi_label":
                 return data.with_label_rows()
-            if kind == "regression":  # Such as a folder for each age.
+            are_numbers = not kind and self._has_one_logit_for_numbers() and numbers.are_many(data.present())
+            if kind == "regression" or are_numbers:  # Such as a folder for each age.
                 texts = [data.classes[label] for label in data.labels]
                 return Measured.of(data, [Column("", texts, range(1, len(data) + 1))])
         if isinstance(self.options.task, str) and data.kind not in (self.options.task, "heads"):
@@ -140,6 +143,10 @@ class LabelParser:
                 [*self.train.classes, *(name for name in val.classes if name not in found)], ""
             )
         return val.numbered_like(self.train)
+
+    def _has_one_logit_for_numbers(self) -> bool:
+        """Whether the model's one output is a number if the labels are too many to be its two classes."""
+        return bool(self.model and one_logit.applies(self.model) and len(self.model.classes or ()) < 2)
 
     def _lacks_minus_one(self, column: str, has_zero: bool) -> bool:
         """Where classes are numbered from 0, -1 is a missing label. Beside 1 alone, it is the class for "no"."""
@@ -186,6 +193,8 @@ class LabelParser:
         """A column's task; None for classes, whose cells show whether an image has several."""
         if kind := self._given_kind(column.name):
             return kind
+        if self._has_one_logit_for_numbers() and not column.classes and numbers.are_many(column.cells):
+            return "regression"
         evidence, classifier = numbers.evidence(column, several), self.model and not self.model.heads
         # A user's loss does not say what it takes, and an error in years would run on logits too.
         if (

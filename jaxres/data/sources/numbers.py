@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -89,6 +89,12 @@ def could_be_quantities(column: Column) -> bool:
     if len(texts) < 3 or not all(map(str.isdecimal, texts)):
         return False
     return max(map(int, texts)) > _FEW
+
+
+def are_many(labels: Iterable[Any]) -> bool:
+    """Whether each label is one number, and more than two different ones occur."""
+    texts = {str(label).strip() for label in labels if not is_missing(label)}
+    return all(map(_NUMBER.fullmatch, texts)) and len(set(map(float, texts))) > 2
 
 
 def is_missing(cell: Any) -> bool:
