@@ -11,6 +11,7 @@ import dataclasses
 import importlib
 import shutil
 import tempfile
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -61,13 +62,20 @@ def open_tensors(path: files.Path, with_configs: bool = True) -> TensorFile:
             else replicas.as_one(file.entries, str(path))
         )
         file = dataclasses.replace(file, entries=used, stored=file.entries)
-    if "classes" not in file.stated and (names := class_file.names_if_any(probe.path.parent / LABELS)):
-        file = dataclasses.replace(file, stated={**file.stated, "classes": names})
-    if file.format not in _HAVE_CONFIGS:
-        return file
     beside = {field: probe.path.parent / name for field, name in SIDECARS.items()}
-    sidecars = {field: _config(found) for field, found in beside.items() if found.exists()}
-    return dataclasses.replace(file, **sidecars)
+    if file.format in _HAVE_CONFIGS:
+        sidecars = {field: _config(found) for field, found in beside.items() if found.exists()}
+        file = dataclasses.replace(file, **sidecars)
+    names = None if _names_its_classes(file) else class_file.names_if_any(probe.path.parent / LABELS)
+    return dataclasses.replace(file, stated={**file.stated, "classes": names}) if names else file
+
+
+def _names_its_classes(file: TensorFile) -> bool:
+    """Whether the checkpoint has names: its own, its config's, or those that jaxres exported with it."""
+    metadata, numbered = getattr(file.graph, "metadata", file.graph), file.config.get("id2label")
+    is_exported = isinstance(metadata, Mapping) and metadata.get("classes", "null") != "null"
+    is_numbered = isinstance(numbered, Mapping) and numbered.get("0") != "LABEL_0"
+    return is_exported or is_numbered or "classes" in file.stated or bool(file.config.get("label_names"))
 
 
 def _config(path: files.Path) -> Any:

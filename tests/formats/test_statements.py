@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from helpers import fuzzing
 
+import jaxres
 from jaxres import files
 from jaxres.formats import detect
 from jaxres.formats.torch import pickles, statements
@@ -186,3 +187,11 @@ def test_labels_beside_a_file_name_its_classes_unless_it_does(tmp_path, contents
     saved(tmp_path / "model.pth", {})
     assert detect.open_tensors(files.Path(tmp_path)).stated.get("classes") == classes
     assert detect.open_tensors(saved(tmp_path / "own", {"classes": ["x"]})).stated == {"classes": ["x"]}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
+def test_an_export_keeps_its_own_names_beside_other_labels(tiny, tmp_path, name):
+    (tmp_path / "labels.txt").write_text("w\nx\ny\nz\n")
+    jaxres.export(tiny.replace(classes=[*"abcd"]), tmp_path / name)
+    assert jaxres.load(tmp_path / name).classes == [*"abcd"]
+    assert not detect.open_tensors(files.Path(tmp_path / name)).stated

@@ -18,7 +18,7 @@ from jaxres.preprocessing import Preprocessing
 _PIXELS = Preprocessing(mean=(103.53, 116.28, 123.675), std=(1.0,) * 3, channels="bgr")
 _DEVIATIONS = (57.375, 57.12, 58.395)
 _MOST_UNIT_VARIANCE = 100
-"""A stem's variance over its filters' squared length is about 1 for normalised input, and 3,000 for pixels."""
+"""A stem's variance over its filters' squared length is near 1 for normalised input, and 3,000 times that for pixels."""
 _NORM_LEAVES = {
     **{"_s": "scale", "_b": "bias", "_rm": "mean", "_riv": "var"},
     **{"_gamma": "scale", "_beta": "bias", "_running_mean": "mean", "_running_var": "var"},
