@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxres import layers
 from jaxres.entry import Entry
+from jaxres.errors import JaxresError
 from jaxres.formats.common import assemble
 from jaxres.formats.common.assemble import Tensors
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect, Translation
+from jaxres.graph.backbone import without
 from jaxres.graph.graph import Graph
 from jaxres.preprocessing import Preprocessing
 
 _PIXELS = Preprocessing(mean=(103.53, 116.28, 123.675), std=(1.0,) * 3, channels="bgr")
 _DEVIATIONS = (57.375, 57.12, 58.395)
 _MOST_UNIT_VARIANCE = 100
-"""A stem's variance over its filters' squared length is near 1 for normalised input, and 3,000 times that for pixels."""
+"""A stem's variance over its filters' squared length is near 1 for normalised input, and over 1,000 for pixels."""
 _NORM_LEAVES = {
     **{"_s": "scale", "_b": "bias", "_rm": "mean", "_riv": "var"},
     **{"_gamma": "scale", "_beta": "bias", "_running_mean": "mean", "_running_var": "var"},
@@ -85,15 +88,32 @@ def _stored_input(file: TensorFile) -> Preprocessing | None:
 
 
 def _build(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Graph, dict[str, Entry]]:
-    """Batch norms that have only a scale and a bias get the statistics 0 and 1, as in detectron2."""
-    filled = dict(tensors)
-    if options.get("norm") == "batch" and not any(key.startswith("batch_stats/") for key in tensors):
-        for key, entry in tensors.items():
-            if key.endswith("/scale"):
-                path = key.removeprefix("params/").removesuffix("/scale")
-                filled[assemble.key_of(path, "mean")] = Entry.of(np.zeros(entry.shape, np.float32))
-                filled[assemble.key_of(path, "var")] = Entry.of(np.ones(entry.shape, np.float32))
-    return assemble.assemble(filled, options)
+    """Batch norms that have only a scale and a bias join their convolutions, and train as folded ones do."""
+    if options.get("norm") != "batch" or any(key.startswith("batch_stats/") for key in tensors):
+        return assemble.assemble(tensors, options)
+    statistics = {
+        key.replace("params/", "batch_stats/", 1).removesuffix("scale") + leaf: entry
+        for key, entry in tensors.items()
+        for leaf in ("mean", "var")
+        if key.endswith("/scale")
+    }
+    graph, fitted = assemble.assemble({**tensors, **statistics}, options)
+    norms = {node.name: node.inputs[0] for node in graph.nodes if isinstance(node.layer, layers.BatchNorm)}
+    for norm, conv in norms.items():
+        kernel, scale = fitted[f"params/{conv}/kernel"], fitted.pop(f"params/{norm}/scale")
+        if f"params/{conv}/bias" in fitted or f"params/{norm}/bias" not in fitted:
+            raise JaxresError(f"{conv} has a bias of its own, or its norm has none")
+        fitted[f"params/{conv}/kernel"] = _scaled(kernel, scale)
+        fitted[f"params/{conv}/bias"] = fitted.pop(f"params/{norm}/bias")
+    biased = graph.with_nodes(*(graph.by_name[conv].changed(bias=True) for conv in norms.values()))
+    return without(biased, list(norms)), {key: e for key, e in fitted.items() if key not in statistics}
+
+
+def _scaled(kernel: Entry, scale: Entry) -> Entry:
+    """detectron2 gives such a norm a variance of 1, and adds its epsilon to that."""
+    return Entry(
+        kernel.shape, np.dtype("f4"), lambda: kernel.read() * (scale.read().astype("f4") / (1 + 1e-5) ** 0.5)
+    )
 
 
 DIALECTS = (

@@ -106,6 +106,10 @@ def test_blur_pooling_is_refused_where_the_file_shows_it(written, name, message)
         jaxres.load(written / "networks/blur" / name)
 
 
+def test_norms_without_statistics_are_folded_so_that_training_does_not_replace_them(written):
+    assert not jaxres.load(written / "networks/detectron/weights").variables.get("batch_stats")
+
+
 def test_masks_and_norms_parts_are_read_and_listed_as_the_file_has_them(written, capsys):
     path = written / "networks/reparametrised/weights"
     tensors = jaxres.read_tensors(path)
