@@ -7,7 +7,7 @@ from jaxres.formats.torch import plain_data, tensors
 from jaxres.formats.torch.pickles import Inert
 from jaxres.formats.torch.plain_data import at
 
-_MOST_OBJECTS = 100_000
+_MOST_OBJECTS, _MOST_STEPS = 100_000, 64
 
 
 def stated(learner: Any) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def stated(learner: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for stage in ("after_item", "after_batch"):
         steps = at(loaders[-1], stage, "fs", "items")
-        for step in steps if isinstance(steps, list) else ():
+        for step in steps[:_MOST_STEPS] if isinstance(steps, list) else ():
             found |= _of_transform(step) if isinstance(step, Inert) else {}
     for node in _objects(loaders[-1]):
         if node.name.endswith("Categorize"):

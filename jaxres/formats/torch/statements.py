@@ -18,7 +18,8 @@ _BORROWED = ("pretrained", "backbone", "encoder", "weights")
 _TORCHVISION = {"stride": "v1.5", "channels": "rgb"} | plain_data.scaling(
     (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 255
 )
-_DEEPEST, _MOST_PLACES, _MOST_CHILDREN, _MOST_CLASSES, _LONGEST_NAME = 3, 200, 1000, 100_000, 1000
+_DEEPEST, _MOST_PLACES, _MOST_CHILDREN = 3, 200, 1000
+_MOST_LISTS, _MOST_CLASSES, _LONGEST_NAME = 16, 100_000, 1000
 _LARGEST_INPUT = 448
 """A larger `input_size` is more often the number of a dense layer's inputs than an image's side."""
 
@@ -36,7 +37,7 @@ def stated(root: Any) -> dict[str, Any]:
             found |= _activation(place.get(name), place.get("negative_slope"))
     if any(place.get("multi_label") is True or place.get("task") == "multilabel" for place in tuned):
         found["multi_label"] = True
-    if classes := next(filter(None, map(_classes, [vocabulary, *_places(root)])), None):
+    if classes := _classes([vocabulary, *_places(root)]):
         found["classes"] = classes
     if plain_data.text(at(root, "__author__")) == "torchvision":  # detectron2's conversion leaves this mark.
         found |= _TORCHVISION
@@ -86,18 +87,18 @@ def _activation(value: Any, slope: Any) -> dict[str, Any]:
     return plain_data.activation(value, slope)
 
 
-def _classes(place: dict[str, Any]) -> list[str] | None:
-    """The names in the head's order. The unpickler has made text of every key."""
-    for key in (*_NUMBERS_BY_NAME, *_NAMES_BY_NUMBER, *_NAMES):
-        value = place.get(key)
-        if not isinstance(value, list | tuple):
-            items = fields(value)
-            if len(items) > _MOST_CLASSES:
-                continue
+def _classes(places: list[dict[str, Any]]) -> list[str] | None:
+    """The first names, in the head's order. The unpickler has made text of every key."""
+    keys = (*_NUMBERS_BY_NAME, *_NAMES_BY_NUMBER, *_NAMES)
+    candidates = [(key, place[key]) for place in places for key in keys if key in place]
+    for key, value in candidates[:_MOST_LISTS]:
+        items = fields(value)
+        if 0 < len(items) <= _MOST_CLASSES:
+            count = len(items)
             if key not in _NAMES_BY_NUMBER and all(map(_is_number, items.values())):
                 items = {str(number): name for name, number in items.items()}
-            value = [items.get(str(number)) for number in range(len(fields(value)))]
-        if 0 < len(value) <= _MOST_CLASSES and all(map(_is_name, value)):
+            value = [items.get(str(number)) for number in range(count)]
+        if isinstance(value, list | tuple) and 0 < len(value) <= _MOST_CLASSES and all(map(_is_name, value)):
             return [str(name) for name in value]
     return None
 
