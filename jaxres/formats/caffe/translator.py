@@ -15,6 +15,7 @@ from jaxres.entry import Entry
 from jaxres.errors import JaxresError, some
 from jaxres.formats.caffe import image_input, wiring
 from jaxres.formats.caffe.parser import Layer
+from jaxres.formats.common import sigmoid
 from jaxres.formats.common.composer import Composer, decimal, require, translating
 from jaxres.formats.common.network import Network
 from jaxres.formats.common.reading import TensorFile
@@ -68,7 +69,9 @@ def translate(file: TensorFile, hints: Hints) -> Network:
 
     def build(size: tuple[int, int]) -> tuple[Graph, dict[str, Entry]]:
         composer = Composer(size, bands)
-        return composer.result(_compose(composer, steps, body, blobs, output), hints.size)
+        last, noted = sigmoid.left_out(composer, _compose(composer, steps, body, blobs, output))
+        assumed.update(noted)
+        return composer.result(last, hints.size)
 
     size, built = image_input.stated_size([net, weights.net]), None
     if size is None and hints.size:

@@ -142,6 +142,15 @@ def _cast(call: Call) -> Any:
     return as_onnx(call, "CastLike", call.inputs[0], np.zeros((), dtype_of(name)))
 
 
+def _dequantize(call: Call) -> Any:
+    """Weights that TensorFlow's tools stored as bytes. Their range is moved so that it holds an exact zero."""
+    codes, low, high = (call.constant(index) for index in range(3))
+    require(call.get("mode") == "MIN_FIRST" and codes.dtype == np.uint8, "its mode is not MIN_FIRST on bytes")
+    step = (high.item() - low.item()) / 255
+    start = round(low.item() / step) * step if step else low.item()
+    return as_onnx(call, "Gather", (start + step * np.arange(256)).astype(np.float32), codes)
+
+
 def _pad(call: Call) -> Any:
     return as_onnx(call, "Pad", call.inputs[0], call.constant(1).T, *call.inputs[2:])
 
@@ -239,6 +248,7 @@ RULES: dict[str, Rule] = {
     "LeakyRelu": lambda call: as_onnx(call, "LeakyRelu", *call.inputs, alpha=call.get("alpha", 0.2)),
     "Rsqrt": lambda call: as_onnx(call, "Reciprocal", as_onnx(call, "Sqrt", *call.inputs)),
     "Cast": _cast,
+    "Dequantize": _dequantize,
     "Squeeze": lambda call: as_onnx(call, "Squeeze", *call.inputs, axes=call.get("squeeze_dims")),
     "Transpose": lambda call: as_onnx(call, "Transpose", call.inputs[0], perm=call.setting("perm", 1)),
     **dict.fromkeys(("Pad", "PadV2"), _pad),

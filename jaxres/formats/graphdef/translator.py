@@ -31,9 +31,9 @@ def translate(file: TensorFile, hints: Hints) -> Network:
 
 
 def _program(graph: reader.GraphDef) -> Program:
-    operators = patterns.joined(wiring.operators(graph))
+    operators = wiring.operators(graph)
     output = wiring.main_output(operators)
-    operators = needed(operators, output)
+    operators = needed(patterns.joined(operators), output)
     variables = reader.variables(operators)
     require(not variables, f"it is {reader.not_frozen(variables)}")
     inputs = _inputs(operators, graph.constants)

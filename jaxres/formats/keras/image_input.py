@@ -3,29 +3,17 @@
 import dataclasses
 import operator
 import typing
-from collections.abc import Collection
 
 import numpy as np
 
 from jaxres.formats.common.composer import decimal, require
 from jaxres.formats.dialects.dialect import Conventions
-from jaxres.formats.dialects.keras_applications import CAFFE_MODE, TF_MODE
 from jaxres.formats.keras import rules, wiring
 from jaxres.formats.keras.call import Call, Pixels
 from jaxres.formats.keras.names import Config
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Interpolation
 
-_CUSTOM = Preprocessing(mean=(0.0,) * 3, std=(255.0,) * 3, crop=1.0, squash=True)
-# A layer that marks each application, and what its `preprocess_input` does.
-_APPLICATIONS = {
-    "conv2_block1_3_bn": CAFFE_MODE,
-    "res2a_branch2a": CAFFE_MODE,
-    "conv2_block1_preact_bn": TF_MODE,
-    "block35_1_conv": TF_MODE.replace(size=(299, 299)),
-    # Teachable Machine's head, as TensorFlow.js names it, and the code that comes with its export.
-    "dense_Dense1": TF_MODE.replace(crop=1.0, interpolation="lanczos"),
-}
 _SHAPES = ("batch_shape", "batch_input_shape", "build_input_shape", "input_shape")
 _ALL, _REVERSED = ({"start": None, "stop": None, "step": step} for step in (None, -1))
 
@@ -79,11 +67,6 @@ def prepare(call: Call) -> Pixels | None:
         changes = zip(x.bands, gains, shifts, strict=True)
         return dataclasses.replace(x, bands=tuple((b, f * g, o * g + s) for (b, f, o), g, s in changes))
     return None
-
-
-def customary(names: Collection[str]) -> Preprocessing:
-    """The preprocessing that is usual for a model with layers of these names."""
-    return next((mode for layer, mode in _APPLICATIONS.items() if layer in names), _CUSTOM)
 
 
 def conventions(pixels: Pixels, usual: Preprocessing, size: tuple[int, int]) -> Conventions:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxres.errors import JaxresError, brief
-from jaxres.formats.common import sigmoid
+from jaxres.formats.common import habits, sigmoid
 from jaxres.formats.common.composer import MALFORMED, Composer, require, translating
 from jaxres.formats.common.network import Network
 from jaxres.formats.common.reading import TensorFile
@@ -38,7 +38,7 @@ def translate(file: TensorFile, hints: Hints) -> Network:
 def _translate(file: TensorFile, model: Config, hints: Hints) -> Network:
     require(wiring.is_model(model), f"it is of the class {model['class_name']}, whose code is not in it")
     described = list(wiring.flattened(model))
-    usual = image_input.customary(set(map(name_of, described)))
+    usual = habits.of_tensorflow(map(name_of, described))
     first = image_input.has_channels_first(described)
     stated, bands = image_input.shape(model, described, first)
     size = stated or hints.size or usual.size

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from jaxres import layers
+from jaxres.entry import Entry
 from jaxres.errors import JaxresError, brief, some
 from jaxres.formats import metadata
 from jaxres.formats.common import habits
@@ -115,16 +116,25 @@ def _own_unit(net: Composer) -> float | None:
             gain, shift = gain * step.layer.factor, shift * step.layer.factor
         elif _scales_channels(net, step):
             found = (net.tensors.get(f"params/{step.name}/{leaf}") for leaf in ("kernel", "bias"))
-            with np.errstate(all="ignore"):
-                factor, offset = (float(np.mean(entry.read())) if entry else 0.0 for entry in found)
+            factor, offset = map(_average, found)
             gain, shift = gain * factor, shift * factor + offset
+        elif isinstance(step.layer, layers.BatchNorm) and node == IMAGE:
+            return _unit_around(_average(net.tensors[f"batch_stats/{step.name}/mean"]))
         elif not isinstance(step.layer, layers.Gather):
             break
         node = step.name
-    centre = -shift / gain if gain else 0
-    if centre > 2 or 0 < gain < 0.05:
+    if 0 < gain < 0.05:
         return 1.0
-    return 255.0 if 0.2 < centre < 0.8 or gain > 100 else None
+    return _unit_around(-shift / gain if gain else 0) or (255.0 if gain > 100 else None)
+
+
+def _average(entry: Entry | None) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.mean(entry.read())) if entry else 0.0
+
+
+def _unit_around(centre: float) -> float | None:
+    return 1.0 if centre > 2 else 255.0 if 0.2 < centre < 0.8 else None
 
 
 def _scales_channels(net: Composer, node: Node) -> bool:

@@ -75,6 +75,10 @@ def _conv(
     return as_onnx(call, "Conv", x, weight, bias, **settings)
 
 
+def _addmm(call: Call, x: Any, mat1: Any, mat2: Any, beta: float = 1, alpha: float = 1) -> Any:
+    return as_onnx(call, "Gemm", mat1, mat2, x, beta=beta, alpha=alpha)
+
+
 def _affine(channels: int, weight: Any, bias: Any) -> tuple[Any, Any]:
     ones, zeros = (np.broadcast_to(np.float32(fill), channels) for fill in (1, 0))
     return ones if weight is None else weight, zeros if bias is None else bias
@@ -256,7 +260,7 @@ _BATCH_NORMS = (
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("conv2d", "convolution"), _conv),
     "linear": lambda call, x, weight, bias=None: as_onnx(call, "Gemm", x, weight, bias, transB=1),
-    "addmm": lambda call, x, mat1, mat2: as_onnx(call, "Gemm", mat1, mat2, x),
+    "addmm": _addmm,
     "mm": lambda call, x, mat2: as_onnx(call, "MatMul", x, mat2),
     "matmul": lambda call, x, other: as_onnx(call, "MatMul", x, other),
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
