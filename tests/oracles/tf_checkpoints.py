@@ -15,6 +15,7 @@ os.environ["TF_USE_LEGACY_KERAS"] = "1"  # tf_slim needs it.
 
 import numpy as np
 import tensorflow as tf
+import tf_graphs
 import tf_slim as slim
 from tf_keras.src.legacy_tf_layers import normalization
 from tf_slim.nets import resnet_v1, resnet_v2
@@ -353,5 +354,7 @@ if not FULL:
     write_saved_model()
     write_training_folder(1)
     write_training_folder(2)
+    tf_graphs.write(OUT / "files/graphs", tf_graphs.QUICK.split())
 if sys.argv[3:]:
     write_released(pathlib.Path(sys.argv[3]))
+    tf_graphs.write_released(OUT / "files/graphs", pathlib.Path(sys.argv[3]))

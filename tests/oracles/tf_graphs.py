@@ -1,9 +1,9 @@
 """Freezes networks, each with TensorFlow's output: tf_graphs.py OUT CASE...
 
-A case is a function here, or the path of a frozen graph with the names of its input and output, joined by colons.
+A case is a function here, `keras2` or `keras3`, or one of those two with a colon and an application.
+tf_checkpoints.py writes the quick cases, since importing TensorFlow takes longer than they do.
 """
 
-import os
 import pathlib
 import sys
 
@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 v1, rng = tf.compat.v1, np.random.default_rng(0)
+QUICK = "slim switched home_made assorted flat planes training unknown keras2"
 SIZES = {"even": (32, 32), "odd": (37, 41)}
 
 
@@ -81,19 +82,25 @@ def home_made():
 
     x = tf.cast(image(dtype="uint8"), "float32")[..., ::-1] / 127.5 - 1
     x = tf.reduce_mean(resnet(x, norm, lambda x: tf.maximum(0.1 * x, x)), (1, 2))
-    x = x / keep * tf.floor(keep + tf.random.uniform(tf.shape(x)))
-    logits = dense(v1.nn.dropout(tf.nn.relu(dense(x, 6)), rate=1 - keep), 5)
+    x = tf.nn.relu(dense(v1.nn.dropout(x, rate=1 - keep), 6))
+    logits = dense(x / keep * tf.floor(keep + (tf.random.uniform(tf.shape(x)) * 1 + 0)), 5)
     loss = tf.nn.softmax_cross_entropy_with_logits(v1.placeholder("float32", (None, 5)), logits)
     return logits, tf.reduce_mean(loss)
 
 
 def assorted():
-    """No ResNet: dilated and depthwise convolutions, ReLU6 as old Keras spells it, slices and joins."""
+    """No ResNet: dilated and depthwise convolutions, weights in bytes, old Keras's ReLU6, slices and joins."""
     x = tf.clip_by_value(tf.nn.relu(4 * unfused(conv(image(), 6, 2, 5))), 0, 6)
     x = tf.nn.elu(tf.nn.atrous_conv2d(x, weight(3, 3, 6, 6), 3, "SAME"))
     x = tf.nn.swish(tf.nn.depthwise_conv2d(x, weight(3, 3, 6, 2), [1] * 4, "SAME", dilations=(2, 2)))
     first, second = tf.split(tf.nn.max_pool2d(x, 3, 2, "VALID"), 2, 3)
-    second = tf.nn.conv2d(second, weight(3, 3, 6, 4), 1, [(0, 0), (2, 0), (1, 1), (0, 0)])
+    codes = tf.constant(rng.integers(0, 256, (3, 3, 6, 4), "u1"), tf.quint8)
+    second = tf.nn.conv2d(
+        second,
+        tf.quantization.dequantize(codes, -0.31, 0.27, "MIN_FIRST"),
+        1,
+        [(0, 0), (2, 0), (1, 1), (0, 0)],
+    )
     x = tf.concat([tf.clip_by_value(9 * first, 0, 6), tf.nn.leaky_relu(second), first[..., 1:3]], -1)[
         :, ::2, ::2
     ]
@@ -111,7 +118,7 @@ def flat():
 
 
 def planes():
-    """NCHW, which TensorFlow runs on a CPU only with oneDNN; the expected output is that of its NHWC twin."""
+    """NCHW, which not every CPU build runs, so the expected output is that of its NHWC twin."""
     x, kernel, bias, given = image(), weight(3, 3, 3, 4), weight(4), statistics(4)
 
     def network(x, layout):
@@ -135,12 +142,10 @@ def unknown():
 
 
 def slim():
+    """It needs the Keras that tf_checkpoints.py sets up."""
     import tf_slim
-    from tf_keras.src.legacy_tf_layers import normalization
     from tf_slim.nets import resnet_v1
 
-    # TensorFlow looks for slim's batch norm under the name that it has in tf_keras's source tree.
-    sys.modules["tf_keras.legacy_tf_layers.normalization"] = normalization
     blocks = [resnet_v1.resnet_v1_block(f"block{i}", 4 * i, 2, 3 - i) for i in (1, 2)]
     with tf_slim.arg_scope(resnet_v1.resnet_arg_scope()):
         logits, ends = resnet_v1.resnet_v1(image(), blocks, 5, False, output_stride=4, scope="resnet_v1_14")
@@ -206,25 +211,25 @@ def write_keras(folder, version, application=""):
     np.savez(folder / "expected.npz", **arrays, **outputs)
 
 
-def write_released(folder, path, given, output):
-    """The output for the images in images.npy beside the folder."""
+def write_released(folder, data):
+    """The real MobileNet's features, for the first photo of each class of CIFAR-10."""
+    paths = [min(kind.iterdir()) for kind in sorted((data / "cifar10/test").iterdir())]
+    pixels = tf.image.resize([tf.io.decode_image(path.read_bytes(), 3) for path in paths], (128, 128))
+    images = pixels.numpy() / 127.5 - 1
     with tf.Graph().as_default(), v1.Session() as session:
-        tf.import_graph_def(v1.GraphDef.FromString(pathlib.Path(path).read_bytes()), name="")
-        np.save(
-            folder / "output.npy",
-            session.run(f"{output}:0", {f"{given}:0": np.load(folder.parent / "images.npy")}),
+        tf.import_graph_def(v1.GraphDef.FromString((data / "wild/frozen-mobilenet.pb").read_bytes()), name="")
+        np.savez(
+            folder / "released.npz", images=images, features=session.run("output_0:0", {"input_1:0": images})
         )
 
 
 def write(out, cases):
     for case in cases:
-        name, *more = case.split(":")
-        folder = out / (pathlib.Path(name).stem if os.sep in name else case.replace(":", "-"))
+        name, *application = case.split(":")
+        folder = out / case.replace(":", "-")
         folder.mkdir(parents=True)
-        if os.sep in name:
-            write_released(folder, name, *more)
-        elif name.startswith("keras"):
-            write_keras(folder, name, *more)
+        if name.startswith("keras"):
+            write_keras(folder, name, *application)
         else:
             v1.disable_control_flow_v2()
             write_graph(folder, globals()[name])
@@ -232,6 +237,4 @@ def write(out, cases):
 
 
 if __name__ == "__main__":
-    if "slim" in sys.argv:
-        os.environ["TF_USE_LEGACY_KERAS"] = "1"
     write(pathlib.Path(sys.argv[1]), sys.argv[2:])

@@ -1,7 +1,7 @@
 """Saves networks with torch.export, each with PyTorch's output: torch_programs.py OUT NETWORK:STYLE...
 
 Styles: `plain`, `free` (a free batch size), `core` (after `run_decompositions`, with a free batch size) and
-`training` (exported in that mode). It also runs under the releases that wrote the older layouts.
+`training` (exported in that mode).
 """
 
 import pathlib

@@ -10,6 +10,9 @@ _ONNX = "Convert it to ONNX with {}, and give that file."
 _WEIGHTS = "Give the file that holds the weights."
 _TFLITE = f"a TensorFlow Lite (LiteRT) model, which jaxres does not read. {_ORIGINAL}"
 _CORE_ML = f"a Core ML model, which jaxres does not read. {_ORIGINAL}"
+_SAVED_MODEL = (
+    "the graph of a TensorFlow SavedModel. Give the folder that has it as saved_model.pb, beside `variables`."
+)
 _TENSORRT = f"a TensorRT engine, which is compiled for one GPU. {_ORIGINAL}"
 _DARKNET = "a file of Darknet's weights, which jaxres does not read. Convert it to ONNX, and give that file."
 _PADDLE = f"a PaddlePaddle model, which jaxres does not read. {_ONNX.format('paddle2onnx')}"
@@ -61,7 +64,12 @@ def likely(path: files.Path, start: bytes) -> str:
     """The same for a file that no reader takes."""
     match protos.leading_fields(start)[:2]:
         case [(1, int(version), _), (2, bytes(description), _)] if version < 32 and description[:1] == b"\n":
-            return _CORE_ML
+            saved = version == 1 and re.search(rb"serve|\x05dtype", description)  # Its tag, or its operators.
+            return _SAVED_MODEL if saved else _CORE_ML
+    if re.match(rb"\s*node\s*\{\s*name:", start):
+        return (
+            "a TensorFlow graph as text. Give its checkpoint, or write the frozen graph with as_text=False."
+        )
     if not re.search("[\0-\x08\x0e-\x1f\ufffd]", start.decode(errors="replace")[:-1]):  # The last may be cut.
         return f"text, not a checkpoint in a format that jaxres reads. {_WEIGHTS}"
     return _LIKELY_ENDINGS.get(path.suffix, "")

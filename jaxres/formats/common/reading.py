@@ -67,7 +67,9 @@ class Probe:
             return []
         try:
             with self.path.open("rb") as file, zipfile.ZipFile(file) as archive:
-                return archive.namelist()
+                # In a file that was cut short, zipfile may find the directory of an archive inside it.
+                whole = any(member.header_offset == 0 for member in archive.infolist())
+                return archive.namelist() if whole else []
         except Exception:  # zipfile has many errors for a damaged directory.
             return []
 

@@ -70,7 +70,7 @@ def read(path: files.Path) -> TensorFile:
     """The tensors are the constants that could be weights: arrays, other than lists of sizes."""
     with streams.parsing(path, _KIND):
         graph = _parse(path)
-    arrays = {name: entry for name, entry in graph.constants.items() if entry.shape}
+    arrays = {name: entry for name, entry in graph.constants.items() if entry.shape and all(entry.shape)}
     entries = {name: entry for name, entry in arrays.items() if entry.dtype not in (np.int32, np.int64)}
     if not any(len(entry.shape) > 1 for entry in entries.values()):
         found = variables(graph.nodes)

@@ -11,9 +11,7 @@ TYPES = {
 
 
 def variant(union: Any) -> tuple[str, Any]:
-    """Which of its fields a union has, and the value. 2.1 writes all of them, and 2.2 names one."""
-    if "$type" in union:
-        return union["$type"], union["$value"]
+    """Which of its fields a union has, and the value. Before 2.3 the other fields are there too, as null."""
     ((kind, value),) = ((kind, value) for kind, value in union.items() if value is not None)
     return kind, value
 

@@ -256,3 +256,13 @@ def test_the_released_resnet20_has_its_accuracy(real_data, capsys):
     result, _ = command(capsys, "evaluate", real_data / RELEASED, real_data / "cifar10/test")
     print(result)
     assert result["top1"] == pytest.approx(0.9165, abs=0.0005)
+
+
+@pytest.mark.slow
+def test_the_released_file_of_tf2onnx_has_its_accuracy(real_data, tmp_path, capsys):
+    for kind in (real_data / "cifar10/test").iterdir():
+        (tmp_path / kind.name).mkdir()
+        for photo in sorted(kind.iterdir())[:50]:
+            (tmp_path / kind.name / photo.name).symlink_to(photo)
+    result, _ = command(capsys, "evaluate", real_data / "wild/tf2onnx.onnx", tmp_path)
+    assert result["top1"] == pytest.approx(0.65)

@@ -1,10 +1,12 @@
 """Graphs in the styles of other exporters against ONNX Runtime, and graphs that must be refused."""
 
+import jax
 import numpy as np
 import onnx
 import pytest
 from helpers import onnx_text
 from helpers.support import flat, gap, images
+from onnx.reference import ReferenceEvaluator
 
 import jaxres
 
@@ -89,6 +91,11 @@ GRAPHS = {
         {},
     ),
     "split": (STEM + "b, c = Split<axis=1>(a, i[1,3]) d = Neg(b) z = Concat<axis=1>(c, d)" + HEAD, {}),
+    "zero-channels": (
+        "a = Conv(x, w_1_3_3_3) b = ConstantOfShape(i[2,1,10,10]) c = ConstantOfShape(i[2,2,10,10]) "
+        "z = Concat<axis=1>(b, a, c)" + HEAD,
+        {},
+    ),
     "reversed": ("r = Slice(x, i[-1], i[-9], i[1], i[-1]) z = Conv(r, w_4_3_3_3)" + HEAD, {}),
     "group-norm-18": (
         STEM + "b = GroupNormalization<num_groups=2>(a, p_2, w_2) z = Relu(b)" + HEAD,
@@ -218,6 +225,44 @@ def test_a_class_choice_and_a_softmax_are_left_out(load):
     assert found.graph == load(body).graph
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "v = Flatten(g) l = Gemm<transB=1>(v, w_1_4, w_1) y = Sigmoid(l)",
+        "v = Flatten(g) l = MatMul(v, w_4_1) s = Sigmoid(l) y = Reshape(s, i[-1])",
+        "c = Conv(a, w_1_4_1_1, w_1) l = ReduceMean<axes=[2,3], keepdims=0>(c) y = Sigmoid(l)",
+    ],
+)
+def test_one_sigmoid_is_the_second_of_two_classes(load, ending):
+    body, batch = STEM + "g = GlobalAveragePool(a) " + ending, images(2, (12, 12))
+    (expected,) = ReferenceEvaluator(onnx_text.build(body)).run(None, {"x": batch.transpose(0, 3, 1, 2)})
+    assert gap(jax.nn.softmax(load(body)(batch))[:, 1], expected.ravel()) < 1e-5
+
+
+def test_several_sigmoids_after_a_head_are_left_out(load):
+    body = STEM + "z = Relu(a)" + HEAD
+    assert load(body + " s = Sigmoid(y)", outputs=("s",)).graph == load(body).graph
+
+
+@pytest.mark.parametrize(
+    ("producer", "layout", "name", "expected"),
+    [
+        ("tf2onnx", "N,3,12,12", "conv2d", (0, 255, "rgb")),
+        ("", "N,12,12,3", "conv2d", (0, 255, "rgb")),
+        ("pytorch", "N,12,12,3", "conv2d", (123.675, 58.395, "rgb")),
+        ("tf2onnx", "N,12,12,3", "resnet50_1/conv2_block1_3_bn_1/FusedBatchNormV3", (103.939, 1, "bgr")),
+        ("tf2onnx", "N,12,12,3", "MobilenetV2/Conv/Conv2D", (127.5, 127.5, "rgb")),
+    ],
+)
+def test_the_assumed_input_is_the_exporters_habit(tmp_path, producer, layout, name, expected):
+    start = "Transpose<perm=[0,3,1,2]>" if layout.endswith("3") else "Identity"
+    proto = onnx_text.build(f"t = {start}(x) z = Conv(t, w_4_3_3_3)" + HEAD, shape=layout)
+    proto.producer_name, proto.graph.node[1].name = producer, name
+    onnx.save(proto, tmp_path / "a.onnx")
+    found = jaxres.load(tmp_path / "a.onnx").preprocessing
+    assert (found.mean[0], found.std[0], found.channels) == expected
+
+
 def test_a_network_without_a_head_is_a_backbone(load):
     model = load(STEM + "y = Relu(a)")
     assert model.num_classes == 0
@@ -231,6 +276,7 @@ def test_a_network_without_a_head_is_a_backbone(load):
         ("i = Cast<to=1>(x)", "uint8", 0, 1),
         ("h = Div(x, f(127.5)) i = Sub(h, f(1))", "float", 0, 1),
         ("i = Sub(x, f(115))", "float", 0, 1),
+        ("i = BatchNormalization(x, p_3, w_3, f[104,117,123], f[1,1,1])", "float", 0, 1),
         ("h = Sub(x, f(0.45)) i = Div(h, f(0.22))", "float", 0, 255),
     ],
 )
@@ -243,7 +289,7 @@ def test_the_assumed_input_is_not_normalised_twice(load, capsys, start, kind, me
 def test_a_free_size_is_assumed_aloud_unless_it_is_given(load, capsys):
     body = "z = Conv<strides=[2,2]>(x, w_4_3_3_3)" + HEAD
     assert load(body, shape="N,C,H,W").preprocessing.size == (224, 224)
-    assert "224x224 (override: --size)" in capsys.readouterr().err
+    assert "224x224 (convention; override: --size)" in capsys.readouterr().err
     assert load(body, {"size": (20, 30)}, shape="N,C,H,W").preprocessing.size == (20, 30)
     assert "its images are" not in capsys.readouterr().err
 
