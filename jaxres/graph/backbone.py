@@ -1,10 +1,10 @@
 """The part of a ResNet that makes its last feature map, and rewrites of its strides."""
 
-import dataclasses
 import re
 
 from jaxres import layers
 from jaxres.errors import JaxresError
+from jaxres.graph.editing import without
 from jaxres.graph.graph import Graph, Node
 from jaxres.layers import window
 
@@ -35,20 +35,6 @@ def of(graph: Graph) -> Graph:
         end = readers[0].name
     graph = graph.slice({"features": end})
     return without(graph, [node.name for node in graph.nodes if isinstance(node.layer, layers.Resize)])
-
-
-def without(graph: Graph, names: list[str]) -> Graph:
-    """The graph in which whatever read these nodes reads their inputs."""
-    instead: dict[str, str] = {}
-    nodes = []
-    for node in graph.nodes:
-        inputs = tuple(instead.get(name, name) for name in node.inputs)
-        if node.name in names:
-            instead[node.name] = inputs[0]
-        else:
-            nodes.append(dataclasses.replace(node, inputs=inputs))
-    outputs, taps = ({k: instead.get(v, v) for k, v in ends.items()} for ends in (graph.outputs, graph.taps))
-    return Graph(graph.inputs, tuple(nodes), outputs, taps)
 
 
 def reductions(graph: Graph) -> dict[str, int]:

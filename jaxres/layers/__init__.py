@@ -4,7 +4,7 @@ from jaxres.layers.base import Layer
 from jaxres.layers.elementwise import Activation, Add, Dropout, Multiply, Scale
 from jaxres.layers.linear import Conv, Dense
 from jaxres.layers.norm import BatchNorm, GroupNorm
-from jaxres.layers.pool import AvgPool, BinPool, GlobalPool, MaxPool
+from jaxres.layers.pool import AvgPool, BinPool, BlurPool, GlobalPool, MaxPool
 from jaxres.layers.reshape import Concat, Flatten, Gather, Pad, Resize, Subsample
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "BinPool",
+    "BlurPool",
     "Concat",
     "Conv",
     "Dense",

@@ -56,6 +56,22 @@ class AvgPool(_WindowPool):
         return (sums / np.outer(*counts).astype(np.float32)[None, :, :, None]).astype(x.dtype)
 
 
+class BlurPool(Layer):
+    """Smooths by the binomial filter 1, 2, 1, with the map mirrored at its edges, and keeps every `stride`-th pixel."""
+
+    stride: window.Pair = 2
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        return (*window.out_size(shapes[0][:2], 3, self.stride, "symmetric"), shapes[0][-1])
+
+    def compute(self, weights: Weights, inputs: tuple[jax.Array, ...], train: bool) -> jax.Array:
+        x = jnp.pad(inputs[0], ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+        for axis, stride in enumerate(window.pair(self.stride), start=1):
+            a, b, c = (jax.lax.slice_in_dim(x, i, x.shape[axis] - 2 + i, stride, axis) for i in range(3))
+            x = (a + c) * 0.25 + b * 0.5
+        return x
+
+
 class BinPool(Layer):
     """The mean over each cell of a `bins` x `bins` grid, like PyTorch's adaptive average pool.
 

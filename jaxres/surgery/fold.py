@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from jaxres import layers
-from jaxres.graph.backbone import without
+from jaxres.graph.editing import without
 from jaxres.model import Model, graph_of
 from jaxres.surgery import trees
 from jaxres.surgery.head import with_graph

@@ -168,6 +168,14 @@ def _pool(layer: layers.MaxPool | layers.AvgPool, at: Site) -> str:
     return pool("AveragePool", at.x, pads=pads, count_include_pad=int(counted))
 
 
+@rule(layers.BlurPool)
+def _blur_pool(layer: layers.BlurPool, at: Site) -> str:
+    channels = at.shapes[0][-1]
+    kernel = np.broadcast_to(np.outer([1, 2, 1], [1, 2, 1]) / 16, (channels, 1, 3, 3))
+    mirrored = at.op("Pad", at.x, [0, 0, 1, 1] * 2, mode="reflect")
+    return at.op("Conv", mirrored, kernel, kernel_shape=[3, 3], strides=window.pair(layer.stride), group=channels)
+
+
 @rule(layers.BinPool)
 def _bin_pool(layer: layers.BinPool, at: Site) -> str:
     height, width = at.shapes[0][:2]

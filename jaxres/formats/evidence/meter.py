@@ -1,0 +1,147 @@
+"""Running readings of one file on the same images, and comparing what each batch norm sees with what it stored."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from jaxres import layers
+from jaxres.formats.common import assemble
+from jaxres.formats.common.network import Network
+from jaxres.formats.evidence import operations
+from jaxres.graph.graph import IMAGE, Graph, Node
+
+_LEAVES = ("kernel", "scale", "bias", "mean", "var")
+_MOST_KEPT_BYTES = 300e6
+_MOST_GAP = 9.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Seen:
+    """What one batch norm gets, in the channels that are alive.
+
+    Attributes:
+        origin: the file's name for it, which is the same in every reading.
+        key: equal for readings that compute the same up to here.
+        shift: the mean, less the stored one, in stored deviations.
+        ratio: the logarithm of the variance over the stored one.
+        is_map: whether it gets a map. A vector gives too few values to judge by.
+    """
+
+    name: str
+    origin: str
+    key: int
+    shift: np.ndarray
+    ratio: np.ndarray
+    stored: np.ndarray
+    is_map: bool
+
+    @property
+    def gap(self) -> float:
+        """0 for equal statistics."""
+        return float(np.minimum(self.shift**2 + self.ratio**2, _MOST_GAP).mean())
+
+
+class Weights:
+    """A file's tensors as float32, each read once."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, np.ndarray] = {}
+
+    def of(self, network: Network, node: Node) -> dict[str, np.ndarray]:
+        """A layer's, by leaf."""
+        found = {}
+        for leaf in _LEAVES:
+            if (key := assemble.key_of(node.name, leaf)) in network.tensors:
+                if (origin := network.origins.get(key, key)) not in self._read:
+                    self._read[origin] = np.ascontiguousarray(network.tensors[key].read(), np.float32)
+                found[leaf] = self._read[origin].reshape(network.tensors[key].shape)
+        return found
+
+
+class Meter:
+    """Each norm normalises by the images' own statistics, as in training, so a gap stays near its cause.
+
+    What readings have in common is computed once.
+    """
+
+    def __init__(self, images: np.ndarray, weights: Weights, renormalise: bool = True) -> None:
+        self._images, self._weights, self._renormalise = images, weights, renormalise
+        self._keys: dict[Hashable, int] = {}
+        self._seen: dict[int, Seen | None] = {}
+        self._forks: collections.OrderedDict[int, np.ndarray] = collections.OrderedDict()
+
+    def norms(self, network: Network) -> Iterator[Seen]:
+        """Each batch norm that has statistics, in order, computed only when it is asked for."""
+        graph, keys, recent = network.graph, {IMAGE: -1}, collections.deque[tuple[str, np.ndarray]](maxlen=2)
+        reads = collections.Counter(name for node in graph.nodes for name in node.inputs)
+        for node in graph.nodes:
+            origin = next((network.origins.get(k, k) for k in _keys_of(node) if k in network.tensors), None)
+            described = (type(node.layer), *node.layer.settings().values(), origin, *map(keys.get, node.inputs))
+            keys[node.name] = key = self._keys.setdefault(described, len(self._keys))
+            if not isinstance(node.layer, layers.BatchNorm):
+                continue
+            if key not in self._seen:
+                known = {IMAGE: self._images, **dict(recent)}
+                with np.errstate(all="ignore"):
+                    recent.append((node.name, self._computed(network, node, keys, known, reads)))
+            if seen := self._seen[key]:
+                yield dataclasses.replace(seen, name=node.name)
+
+    def _computed(
+        self, network: Network, last: Node, keys: dict[str, int], known: dict[str, np.ndarray], reads: dict[str, int]
+    ) -> np.ndarray:
+        todo = self._needed(network.graph, last, keys, known)
+        waiting = collections.Counter(name for node in todo for name in node.inputs)
+        for node in todo:
+            inputs, weights = [known[name] for name in node.inputs], self._weights.of(network, node)
+            if isinstance(node.layer, layers.BatchNorm):
+                key = assemble.key_of(node.name, "var")
+                known[node.name] = self._normalised(node, network.origins.get(key, key), keys[node.name], weights, *inputs)
+            else:
+                known[node.name] = operations.apply(node.layer, weights, *inputs)
+            if reads[node.name] > 1:
+                self._forks[keys[node.name]] = known[node.name]
+                while len(self._forks) > 2 and sum(own.nbytes for own in self._forks.values()) > _MOST_KEPT_BYTES:
+                    self._forks.popitem(last=False)
+            waiting.subtract(node.inputs)
+            known = {name: value for name, value in known.items() if waiting[name] or name == node.name}
+        return known[last.name]
+
+    def _needed(self, graph: Graph, last: Node, keys: dict[str, int], known: dict[str, np.ndarray]) -> list[Node]:
+        """The nodes that lead to this one from what is at hand, which is added to `known`."""
+        names, wanted = set(), [last.name]
+        while wanted:
+            if (name := wanted.pop()) in known or name in names:
+                continue
+            if name != last.name and keys[name] in self._forks:
+                known[name] = self._forks[keys[name]]
+            else:
+                names.add(name)
+                wanted += graph.by_name[name].inputs
+        return [node for node in graph.nodes if node.name in names]
+
+    def _normalised(self, node: Node, origin: str, key: int, weights: dict[str, np.ndarray], x: np.ndarray) -> np.ndarray:
+        rows, epsilon = x.reshape(-1, x.shape[-1]), np.float32(node.layer.settings()["epsilon"])
+        mean = np.full(len(rows), 1 / len(rows), np.float32) @ rows
+        centred = rows - mean
+        variance = np.einsum("nc,nc->c", centred, centred) / np.float32(len(rows))
+        stored, scale = weights["var"], weights.get("scale", np.ones_like(mean))
+        # A channel that training has switched off says nothing.
+        alive = (stored > max(float(epsilon), 1e-4 * np.median(stored))) & (abs(scale) >= 0.02 * np.median(abs(scale)))
+        self._seen[key] = None
+        if np.ptp(stored) > 0 and alive.any():
+            shift = (mean - weights["mean"]) / np.sqrt(stored + epsilon)
+            ratio = np.log((variance + epsilon) / (stored + epsilon))
+            shift, ratio = (np.nan_to_num(own[alive], nan=1e3, posinf=1e3, neginf=-1e3) for own in (shift, ratio))
+            self._seen[key] = Seen(node.name, origin, key, shift, ratio, np.log(stored[alive]), x.ndim == 4)
+        if self._seen[key] is None or not self._renormalise:
+            centred, variance = rows - weights["mean"], stored
+        centred *= scale / np.sqrt(variance + epsilon)
+        centred += weights.get("bias", np.float32(0))
+        return centred.reshape(x.shape)
+
+
+def _keys_of(node: Node) -> list[str]:
+    return [assemble.key_of(node.name, leaf) for leaf in ("kernel", "var", "scale")]

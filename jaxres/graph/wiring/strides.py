@@ -1,0 +1,169 @@
+"""The choices in where a ResNet shrinks its maps."""
+
+import itertools
+
+from jaxres import layers
+from jaxres.errors import JaxresError
+from jaxres.graph import backbone, editing
+from jaxres.graph.graph import Graph, Node
+from jaxres.graph.wiring import parts, shortcuts
+from jaxres.graph.wiring.parts import Block, stride_of
+from jaxres.layers import window
+
+_POOLS = {
+    "symmetric": layers.MaxPool(3, 2, "symmetric", parent=None),
+    "same": layers.MaxPool(3, 2, "same", parent=None),
+    "ceil": layers.MaxPool(3, 2, "valid", True, parent=None),
+    "valid": layers.MaxPool(3, 2, "valid", parent=None),
+    "zeros": layers.MaxPool(3, 2, "valid", parent=None),
+    "2x2": layers.MaxPool(parent=None),
+    "unstrided": layers.MaxPool(3, 1, "symmetric", parent=None),
+}
+STEM_POOLS = (*_POOLS, "none")
+_SMOOTHERS = {"blur": layers.BlurPool(parent=None), "average": layers.AvgPool(parent=None)}
+
+
+def position(graph: Graph) -> str | None:
+    """As `Style.stride`. In basic blocks, "v1" is the same as "v1.5"."""
+    block = next((own for own in parts.blocks(graph) if own.stride > 1), None)
+    if block is None:
+        return None
+    if not block.path.endswith("/block0"):
+        return "end"
+    return "v1.5" if stride_of(block.first_spatial) > 1 else "v1"
+
+
+def with_position(graph: Graph, value: str) -> Graph:
+    """Moves each stage's stride."""
+    every, was = parts.blocks(graph), position(graph)
+    strides = [block.stride for block in every]
+    if was == "end":
+        strides = [1, *strides[:-1]]
+    if value == "end":
+        strides = [*strides[1:], 1]
+    return _with_strides(graph, strides, value)
+
+
+def of_stages(graph: Graph) -> str | None:
+    """Such as "1-2-2-2"."""
+    stages = itertools.groupby(parts.blocks(graph), lambda block: block.stage)
+    return "-".join(str(max(block.stride for block in own)) for _, own in stages) or None
+
+
+def with_stages(graph: Graph, value: str) -> Graph:
+    """Sets the stride of each stage's first block."""
+    every, given = parts.blocks(graph), value.split("-")
+    stages = list(dict.fromkeys(block.stage for block in every))
+    if len(given) != len(stages) or not set(given) <= {"1", "2"}:
+        raise JaxresError(f"The strides need a 1 or a 2 for each stage, as in {of_stages(graph)}, not '{value}'.")
+    strides = [int(given[stages.index(b.stage)]) if b.path.endswith("/block0") else 1 for b in every]
+    return _with_strides(graph, strides, "v1" if position(graph) == "v1" else "v1.5")
+
+
+def _with_strides(graph: Graph, strides: list[int], where: str) -> Graph:
+    shrink = next((word for word in ("pool_", "max_") if (shortcuts.kind(graph) or "").startswith(word)), "")
+    for block, stride in zip(parts.blocks(graph), strides, strict=True):
+        if stride == block.stride == 1:
+            continue
+        strided = block.convs[0] if where == "v1" else block.first_spatial
+        graph = graph.with_nodes(
+            *(graph.by_name[c.name].changed(stride=stride if c is strided else 1) for c in block.convs)
+        )
+        if stride != block.stride:
+            graph = shortcuts.with_shrink(graph, parts.block(graph, block.path), stride, shrink)
+    return graph
+
+
+def shrinking(graph: Graph) -> str | None:
+    """Whether stages shrink by their "stride", by a "max_pool" before them, or after smoothing."""
+    if not position(graph):
+        return None
+    return next((word for word in _SMOOTHERS if f"stage2/block0/{word}" in graph.by_name), "stride")
+
+
+def with_shrinking(graph: Graph, value: str) -> Graph:
+    """Changes the usual strides. "blur" and "average" are timm's anti-aliasing, which includes the stem's pool."""
+    every = parts.blocks(graph)
+    if value == "max_pool":
+        graph = _with_strides(graph, [1] * len(every), "v1.5")
+        for block in (own for own in every if own.stride > 1):
+            first = graph.by_name.get(f"{block.path}/norm1") if block.convs[0].inputs[0].startswith(block.path) else None
+            source = (first or graph.by_name[block.convs[0].name]).inputs[0]
+            graph = editing.inserted(graph, f"{block.path}/entry/pool", _POOLS["2x2"], source)
+        return graph
+    for block in (own for own in every if own.stride > 1):
+        strided = next(conv for conv in block.convs if stride_of(conv) > 1)
+        after = block.convs[min(block.convs.index(strided) + 1, len(block.convs) - 1)]
+        graph = graph.with_nodes(graph.by_name[strided.name].changed(stride=1))
+        graph = editing.inserted(graph, f"{block.path}/{value}", _SMOOTHERS[value], after.inputs[0], after.name)
+    if pool := graph.by_name.get("stem/pool"):
+        graph = editing.inserted(graph.with_nodes(pool.changed(stride=1)), f"stem/{value}", _SMOOTHERS[value], pool.name)
+        graph = editing.without(graph, [pool.name] * (value == "average"))
+    return graph
+
+
+def _stem(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.name.startswith("stem/")] if "stem/conv" in graph.by_name else []
+
+
+def stem_pool(graph: Graph) -> str | None:
+    """As `ResNet.stem_pool`, with some more."""
+    if not _stem(graph) or "stem/conv_pool" in graph.by_name:
+        return None
+    if (pool := graph.by_name.get("stem/pool")) is None:
+        return "none"
+    if isinstance(getattr(graph.by_name.get(pool.inputs[0]), "layer", None), layers.Pad):
+        return "zeros"
+    return next((name for name, layer in _POOLS.items() if layer == pool.layer), "its own")
+
+
+def with_stem_pool(graph: Graph, value: str) -> Graph:
+    """Sets it."""
+    old = ["stem/pool"] + list(graph.by_name["stem/pool"].inputs if stem_pool(graph) == "zeros" else ())
+    graph = editing.without(graph, old)
+    if value == "zeros":
+        graph = editing.inserted(graph, "stem/pad", layers.Pad((1, 1), (1, 1), parent=None), _stem(graph)[-1].name)
+    return editing.inserted(graph, "stem/pool", _POOLS[value], _stem(graph)[-1].name) if value in _POOLS else graph
+
+
+def stem_stride(graph: Graph) -> str | None:
+    """That of the first convolution."""
+    return str(stride_of(graph.by_name["stem/conv"])) if _stem(graph) else None
+
+
+def with_stem_stride(graph: Graph, value: str) -> Graph:
+    """Sets it."""
+    return graph.with_nodes(graph.by_name["stem/conv"].changed(stride=int(value)))
+
+
+def output_stride(graph: Graph) -> str | None:
+    """How many times smaller than the image the last map is."""
+    every = parts.blocks(graph)
+    return str(max(backbone.reductions(graph).values())) if every else None
+
+
+def with_output_stride(graph: Graph, value: str) -> Graph:
+    """Turns dilation back into strides, and then strides into dilation from this reduction on."""
+    every = parts.blocks(graph)
+    rates = [max(_dilation(conv) for conv in block.convs) for block in every]
+    if max(rates) > 1:
+        graph = _with_strides(graph, _undilated(every, rates), "v1" if position(graph) == "v1" else "v1.5")
+        inside = (graph.by_name[n.name] for b in every for n in (*b.convs, *b.of_shortcut(layers.Conv)))
+        graph = graph.with_nodes(*(node.changed(dilation=1) for node in inside))
+    graph = backbone.with_output_stride(graph, int(value))
+    if output_stride(graph) != value:
+        raise JaxresError(f"The network shrinks an image only {output_stride(graph)} times, so not {value}.")
+    return graph
+
+
+def _undilated(every: list[Block], rates: list[int]) -> list[int]:
+    """A stage had a stride if its dilation is above that of the stage before."""
+    most: dict[str, int] = {}
+    for block, rate in zip(every, rates, strict=True):
+        most[block.stage] = max(most.get(block.stage, 1), rate)
+    grown = {stage: rate // before for (_, before), (stage, rate) in itertools.pairwise(most.items())}
+    return [b.stride * (grown.get(b.stage, 1) if b.path.endswith("/block0") else 1) for b in every]
+
+
+def _dilation(node: Node) -> int:
+    return window.pair(node.layer.settings()["dilation"])[0]
