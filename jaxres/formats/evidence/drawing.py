@@ -1,30 +1,65 @@
-"""Images with the statistics of photographs: overlapping discs whose radii follow a power law."""
+"""Images with the statistics of photographs: overlapping discs whose radii follow a power law, and some texture."""
 
 import functools
 
 import numpy as np
 
-_DISCS, _SMALLEST, _LARGEST = 600, 0.012, 0.6
-"""Radii are shares of the image's side."""
+_SMALLEST, _LARGEST = 0.012, 0.6
+"""Radii, as shares of the image's side."""
+_DISCS, _LEAST_RADIUS = 600, 0.8
 _FINER = 2
 """They are drawn this many times larger, so that edges are smooth."""
+_TEXTURE = 0.15
+_OCTAVES = 4
 
 
-@functools.lru_cache(4)
-def images(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
-    """Always the same, as float32, with a mean of 0 in each band and a deviation of 1."""
-    rng, (height, width) = np.random.default_rng(0), (side * _FINER for side in size)
-    found = np.empty((count, height, width, bands), np.float32)
-    for image in found:
-        radii = rng.uniform(_LARGEST**-1, _SMALLEST**-1, _DISCS) ** -1 * max(height, width)
-        colours = rng.normal(0, 0.85, (_DISCS, 1)) + rng.normal(0, 0.25, (_DISCS, bands))
-        colours += rng.normal(0, 0.5) + rng.normal(0, 0.2, bands)
-        image[:] = colours[0]
-        for (y, x), radius, colour in zip(rng.random((_DISCS, 2)) * (height, width), radii, colours, strict=True):
-            top, left = max(int(y - radius), 0), max(int(x - radius), 0)
-            patch = image[top : int(y + radius) + 1, left : int(x + radius) + 1]
-            rows, columns = np.ogrid[top : top + patch.shape[0], left : left + patch.shape[1]]
-            patch[(rows - y) ** 2 + (columns - x) ** 2 <= radius**2] = colour
-    found = found.reshape(count, size[0], _FINER, size[1], _FINER, bands).mean((2, 4))
-    found -= found.mean((0, 1, 2), dtype=float)
-    return np.asarray(found / found.std(), np.float32)
+@functools.lru_cache(2)
+def components(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
+    """The brightness in octaves of detail from the finest on, what is left of it, and the colour.
+
+    They add up to images with a mean of 0 in each band and a deviation of 1, which are always the same.
+    """
+    rng = np.random.default_rng(0)
+    images = np.stack([_discs(rng, size, bands) + _TEXTURE * _texture(rng, size) for _ in range(count)])
+    images -= images.mean((0, 1, 2))
+    images /= images.std()
+    levels = [images.mean(-1, keepdims=True)]
+    for octave in range(_OCTAVES):
+        levels.append(_blurred(levels[-1], 2**octave))
+    parts = [*(levels[i] - levels[i + 1] for i in range(_OCTAVES)), levels[-1], images - levels[0]]
+    return np.stack(np.broadcast_arrays(*parts)).astype(np.float32)
+
+
+def textures(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
+    """Images that are much quicker to make, and less like photographs."""
+    rng = np.random.default_rng(0)
+    found = [_texture(rng, size) + rng.normal(0, 0.4, bands) for _ in range(count)]
+    return np.array(found, np.float32)
+
+
+def _discs(rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.ndarray:
+    height, width = (side * _FINER for side in size)
+    radii = max(height, width) / rng.uniform(1 / _LARGEST, 1 / _SMALLEST, _DISCS)
+    colours = rng.normal(0, 0.85, (_DISCS, 1)) + rng.normal(0, 0.3, (_DISCS, bands))
+    colours += rng.normal(0, 0.5) + rng.normal(0, 0.25, bands)
+    rows, columns, disc = np.arange(height)[:, None], np.arange(width), np.zeros((height, width), int)
+    centres = (rng.random((_DISCS, 2)) * (height, width)).tolist()
+    for number, ((y, x), radius) in enumerate(zip(centres, radii.tolist(), strict=True)):
+        if radius >= _LEAST_RADIUS * _FINER:
+            down, across = (slice(max(int(at - radius), 0), int(at + radius) + 1) for at in (y, x))
+            disc[down, across][(rows[down] - y) ** 2 + (columns[across] - x) ** 2 <= radius**2] = number
+    return np.asarray(colours[disc].reshape(size[0], _FINER, size[1], _FINER, bands).mean((1, 3)))
+
+
+def _texture(rng: np.random.Generator, size: tuple[int, int]) -> np.ndarray:
+    """Noise whose amplitude falls with the frequency, stronger in some places than in others."""
+    frequency = np.hypot(np.fft.fftfreq(size[0])[:, None], np.fft.rfftfreq(size[1]))
+    frequency[0, 0] = np.inf
+    fine, coarse = (np.fft.irfft2(np.fft.rfft2(rng.normal(size=size)) / frequency**p, size) for p in (1, 2))
+    return np.asarray(fine / fine.std() * np.exp(0.7 * coarse / coarse.std()))[..., None]
+
+
+def _blurred(x: np.ndarray, reach: int) -> np.ndarray:
+    x = np.pad(x, ((0, 0), (reach, reach), (reach, reach), (0, 0)), "reflect")
+    x = (x[:, : -2 * reach] + x[:, 2 * reach :]) * 0.25 + x[:, reach:-reach] * 0.5
+    return np.asarray((x[:, :, : -2 * reach] + x[:, :, 2 * reach :]) * 0.25 + x[:, :, reach:-reach] * 0.5)

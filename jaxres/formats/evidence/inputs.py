@@ -1,7 +1,5 @@
-"""What the first batch norm says of the images that a network was trained on, and so of their scaling."""
+"""What the first batch norm says of the images that a network was trained on."""
 
-import dataclasses
-import itertools
 import math
 
 import numpy as np
@@ -11,45 +9,10 @@ from jaxres.formats.evidence.meter import Meter, Seen, Weights
 
 _LEAST_CHANNELS = 8
 _ROUNDS, _STEP = 8, 0.02
-_SHAPE_SPREAD, _NOISE = 0.6, 0.25
-"""How far a set's share of fine detail or of colour may be from the drawn images', and a norm from its fit."""
-_WIDEST = 96
-
-
-@dataclasses.dataclass(frozen=True)
-class Fit:
-    """The drawn images as the network's input, made as like its training images as a few numbers can.
-
-    Attributes:
-        numbers: the logarithms of a gain, and of further gains for middle and fine detail and for colour; then
-            each band's mean.
-    """
-
-    numbers: np.ndarray
-
-    @property
-    def mean(self) -> np.ndarray:
-        """Of each band."""
-        return self.numbers[4:]
-
-    def of(self, parts: np.ndarray) -> np.ndarray:
-        """The images, from their `components`."""
-        gains = np.exp(self.numbers[0] + np.append(0, self.numbers[1:4])).astype(np.float32)
-        return np.asarray(np.tensordot(gains, parts, 1) + self.mean.astype(np.float32))
-
-
-def components(images: np.ndarray) -> np.ndarray:
-    """Coarse, middle and fine detail of the brightness, and colour. They add up to the images."""
-    grey = np.broadcast_to(images.mean(-1, keepdims=True), images.shape)
-    smooth = _blurred(grey, 1)
-    coarse = _blurred(_blurred(smooth, 2), 1)
-    return np.stack([coarse, smooth - coarse, grey - smooth, images - grey])
-
-
-def _blurred(x: np.ndarray, reach: int) -> np.ndarray:
-    x = np.pad(x, ((0, 0), (reach, reach), (reach, reach), (0, 0)), "edge")
-    x = (x[:, : -2 * reach] + x[:, 2 * reach :]) * 0.25 + x[:, reach:-reach] * 0.5
-    return np.asarray((x[:, :, : -2 * reach] + x[:, :, 2 * reach :]) * 0.25 + x[:, :, reach:-reach] * 0.5)
+_SPREADS = np.array([1.0, 0.6])
+"""How far a set's sharpness and its colourfulness are usually from the drawn images'."""
+_SHIFT_NOISE, _RATIO_NOISE = 0.05, 0.35
+_MOST_PIXELS, _LEAST_IMAGES = 2**15, 3
 
 
 def first_norms(meter: Meter, network: Network) -> list[Seen]:
@@ -62,26 +25,41 @@ def first_norms(meter: Meter, network: Network) -> list[Seen]:
     return found
 
 
-def fit(network: Network, parts: np.ndarray, weights: Weights) -> Fit:
-    """By Gauss-Newton, on the first norms."""
-    parts = parts[:, : max(2**15 // math.prod(parts.shape[2:4]), 6), :_WIDEST, :_WIDEST]
+def fitted(network: Network, components: np.ndarray, weights: Weights) -> np.ndarray:
+    """The drawn images as the network's input, made as like its training images as a few numbers can.
+
+    Those are the logarithms of the contrast, the sharpness and the colourfulness, and each band's mean. They are
+    fitted to the first norms by Gauss-Newton.
+    """
+    some = components[:, : max(_MOST_PIXELS // math.prod(components.shape[2:4]), _LEAST_IMAGES)]
 
     def misses(numbers: np.ndarray) -> np.ndarray:
-        seen = first_norms(Meter(Fit(numbers).of(parts), weights), network)
-        found = np.concatenate([part for own in seen for part in (own.shift, own.ratio / 2)])
-        return np.append(found / _NOISE, numbers[1:4] / _SHAPE_SPREAD)
+        seen = first_norms(Meter(_images(some, numbers), weights), network)
+        parts = [part for own in seen for part in (own.shift / _SHIFT_NOISE, own.ratio / _RATIO_NOISE)]
+        return np.concatenate([*parts, numbers[1:3] / _SPREADS])
 
-    numbers = np.zeros(4 + parts.shape[-1])
+    numbers = np.zeros(3 + components.shape[-1])
+    for _ in range(2):  # Until the contrast is about right, the means cannot be found.
+        ratios = [own.ratio for own in first_norms(Meter(_images(some, numbers), weights), network)[:1]]
+        numbers[0] = np.clip(numbers[0] - np.median(np.concatenate([*ratios, [0]])) / 2, -12, 12)
     for round_ in range(_ROUNDS):
-        missed, gain = misses(numbers), math.exp(numbers[0])
-        steps = _STEP * np.append(np.ones(4), np.full(len(numbers) - 4, gain))
-        slopes = np.stack([misses(numbers + step) - missed for step in np.diag(steps)], 1) / _STEP
-        trust = (1 + (missed / 2) ** 2) ** -0.5 if round_ > 1 else np.ones_like(missed)  # Of outliers, little.
-        damped = np.concatenate([slopes * trust[:, None], 0.3 * np.eye(len(numbers))])
+        missed, units = misses(numbers), np.append(np.ones(3), np.full(len(numbers) - 3, math.exp(numbers[0])))
+        slopes = np.stack([misses(numbers + _STEP * unit) - missed for unit in np.diag(units)], 1) / _STEP
+        trust = (1 + (missed / 2) ** 2) ** -0.5 if round_ else np.ones_like(missed)
+        damped = np.concatenate([slopes * trust[:, None], np.eye(len(numbers))])
         move = -np.linalg.lstsq(damped, np.append(missed * trust, 0 * numbers), rcond=None)[0]
-        move[1:4] = move[1:4].clip(-1, 1)
-        numbers = numbers + move * steps / _STEP
-        numbers[0] = numbers[0].clip(-12, 12)
-        if round_ > 1 and abs(move).max() < _STEP:
+        move[:3] = move[:3].clip([-0.5, -2, -1], [0.5, 2, 1])
+        numbers = numbers + move * units
+        numbers[1:3] = numbers[1:3].clip([-16, -6], [2, 2])
+        if round_ and abs(move).max() < _STEP:
             break
-    return Fit(numbers)
+    return _images(components, numbers)
+
+
+def _images(components: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    contrast, sharpness, colourfulness = numbers[:3]
+    octaves = sharpness / 2 ** np.arange(len(components) - 2)
+    gains = np.exp(contrast + np.append(octaves, [0, colourfulness])).astype(np.float32)
+    images = np.tensordot(gains, components, 1)
+    means = np.full(images[..., 0].size, 1 / images[..., 0].size, np.float32) @ images.reshape(-1, images.shape[-1])
+    return np.asarray(images + (numbers[3:] - means).astype(np.float32))

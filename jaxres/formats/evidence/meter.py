@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+import hashlib
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from jaxres.graph.graph import IMAGE, Graph, Node
 _LEAVES = ("kernel", "scale", "bias", "mean", "var")
 _MOST_KEPT_BYTES = 300e6
 _MOST_GAP = 9.0
+_LEAST_CORRELATION = 0.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Seen:
         key: equal for readings that compute the same up to here.
         shift: the mean, less the stored one, in stored deviations.
         ratio: the logarithm of the variance over the stored one.
+        agreement: how many standard errors above chance the channels' statistics follow the stored ones.
         is_map: whether it gets a map. A vector gives too few values to judge by.
     """
 
@@ -34,13 +37,30 @@ class Seen:
     key: int
     shift: np.ndarray
     ratio: np.ndarray
-    stored: np.ndarray
+    agreement: float
     is_map: bool
 
     @property
     def gap(self) -> float:
-        """0 for equal statistics."""
-        return float(np.minimum(self.shift**2 + self.ratio**2, _MOST_GAP).mean())
+        """That of the means. It follows from the wiring, and hardly at all from what the images show."""
+        return _mean_square(self.shift)
+
+    @property
+    def variance_gaps(self) -> tuple[float, float]:
+        """What differs from channel to channel, and what all have in common."""
+        level = float(np.median(self.ratio))
+        return _mean_square(self.ratio - level), min(level**2, _MOST_GAP)
+
+
+def _mean_square(values: np.ndarray) -> float:
+    return float(np.minimum(np.square(values, dtype=float), _MOST_GAP).mean())
+
+
+def _agreement(measured: np.ndarray, stored: np.ndarray) -> float:
+    """Fisher's z of their correlation, if that is strong."""
+    correlation = float(np.nan_to_num(np.corrcoef(measured, stored)[0, 1])) if len(stored) > 3 else 0.0
+    is_strong = correlation > _LEAST_CORRELATION
+    return float(np.arctanh(min(correlation, 1 - 1e-9)) * np.sqrt(len(stored) - 3)) if is_strong else 0.0
 
 
 class Weights:
@@ -48,6 +68,16 @@ class Weights:
 
     def __init__(self) -> None:
         self._read: dict[str, np.ndarray] = {}
+
+    def digest(self, networks: Iterable[Network]) -> bytes:
+        """Of all their values."""
+        for network in networks:
+            for node in network.graph.nodes:
+                self.of(network, node)
+        hashed = hashlib.sha256()
+        for _, values in sorted(self._read.items()):
+            hashed.update(values.data)
+        return hashed.digest()
 
     def of(self, network: Network, node: Node) -> dict[str, np.ndarray]:
         """A layer's, by leaf."""
@@ -66,8 +96,8 @@ class Meter:
     What readings have in common is computed once.
     """
 
-    def __init__(self, images: np.ndarray, weights: Weights, renormalise: bool = True) -> None:
-        self._images, self._weights, self._renormalise = images, weights, renormalise
+    def __init__(self, images: np.ndarray, weights: Weights) -> None:
+        self.images, self._weights = images, weights
         self._keys: dict[Hashable, int] = {}
         self._seen: dict[int, Seen | None] = {}
         self._forks: collections.OrderedDict[int, np.ndarray] = collections.OrderedDict()
@@ -83,11 +113,15 @@ class Meter:
             if not isinstance(node.layer, layers.BatchNorm):
                 continue
             if key not in self._seen:
-                known = {IMAGE: self._images, **dict(recent)}
+                known = {IMAGE: self.images, **dict(recent)}
                 with np.errstate(all="ignore"):
                     recent.append((node.name, self._computed(network, node, keys, known, reads)))
             if seen := self._seen[key]:
                 yield dataclasses.replace(seen, name=node.name)
+
+    def forget(self) -> None:
+        """Frees the maps that it has kept."""
+        self._forks.clear()
 
     def _computed(
         self, network: Network, last: Node, keys: dict[str, int], known: dict[str, np.ndarray], reads: dict[str, int]
@@ -135,8 +169,10 @@ class Meter:
             shift = (mean - weights["mean"]) / np.sqrt(stored + epsilon)
             ratio = np.log((variance + epsilon) / (stored + epsilon))
             shift, ratio = (np.nan_to_num(own[alive], nan=1e3, posinf=1e3, neginf=-1e3) for own in (shift, ratio))
-            self._seen[key] = Seen(node.name, origin, key, shift, ratio, np.log(stored[alive]), x.ndim == 4)
-        if self._seen[key] is None or not self._renormalise:
+            pairs = ((mean, weights["mean"]), (np.log(variance + epsilon), np.log(stored)))
+            agreement = max(_agreement(ours[alive], theirs[alive]) for ours, theirs in pairs)
+            self._seen[key] = Seen(node.name, origin, key, shift, ratio, agreement, x.ndim == 4)
+        if self._seen[key] is None:
             centred, variance = rows - weights["mean"], stored
         centred *= scale / np.sqrt(variance + epsilon)
         centred += weights.get("bias", np.float32(0))

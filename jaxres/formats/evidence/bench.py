@@ -1,0 +1,94 @@
+"""Judging readings of one file: whether it holds evidence, which of two is better, and whether one fits."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from jaxres.formats.common.network import Network
+from jaxres.formats.evidence import drawing, inputs
+from jaxres.formats.evidence.meter import Meter, Seen, Weights
+from jaxres.graph import weights as costs
+from jaxres.graph.graph import IMAGE
+
+Size = tuple[int, int]
+_FIRST_NORMS, _LEAST_AGREEMENT = 4, 4.5
+_MACS, _MOST_MACS, _MOST_IMAGES, _LARGEST_SIDE = 4e9, 3e10, 40, 320
+_FLOORS = np.array([0.002, 0.03, 0.05])
+"""Below these, the gap of the means and those of the variances are the images' doing."""
+_HOPELESS, _PATIENCE, _PROMISING = 4.0, 12, 0.12
+_KEPT_METERS = 3
+
+
+class Bench:
+    """The drawn images, fitted to each stem that is tried, with what has been computed on them."""
+
+    def __init__(self) -> None:
+        self.weights = Weights()
+        self._probes: dict[Size, Meter] = {}
+        self._images: dict[object, np.ndarray] = {}
+        self._meters: dict[object, Meter] = {}
+        self._counts: dict[Size, int] = {}
+
+    def has_evidence(self, network: Network, size: Size) -> bool:
+        """Whether its first norms' statistics come from passes through its weights, as random ones do not."""
+        if costs.count_macs(network.graph, _limited(size)) > _MOST_MACS:
+            return False
+        first = itertools.islice(self._probe(network, size).norms(network), _FIRST_NORMS)
+        return any(seen.agreement > _LEAST_AGREEMENT for seen in first)
+
+    def meter(self, network: Network, size: Size) -> Meter:
+        """The one whose images are fitted to this network's stem."""
+        size, bands = _limited(size), network.graph.inputs[IMAGE][-1]
+        key = size, tuple(seen.key for seen in inputs.first_norms(self._probe(network, size), network))
+        if key not in self._images:
+            least = 6 if min(size) > 100 else 12
+            count = np.clip(_MACS // costs.count_macs(network.graph, size), least, _MOST_IMAGES)
+            components = drawing.components(self._counts.setdefault(size, int(count)), size, bands)
+            self._images[key] = inputs.fitted(network, components, self.weights)
+        self._meters[key] = self._meters.pop(key, None) or Meter(self._images[key], self.weights)
+        for old in list(self._meters.values())[:-_KEPT_METERS]:
+            old.forget()
+        return self._meters[key]
+
+    def norms(self, network: Network, size: Size) -> Iterator[Seen]:
+        """As `Meter.norms`."""
+        return self.meter(network, size).norms(network)
+
+    def _probe(self, network: Network, size: Size) -> Meter:
+        size = _limited(size)
+        if size not in self._probes:
+            count = max(2**12 // math.prod(size), 1)
+            self._probes[size] = Meter(drawing.textures(count, size, network.graph.inputs[IMAGE][-1]), self.weights)
+        return self._probes[size]
+
+
+def _limited(size: Size) -> Size:
+    return min(size[0], _LARGEST_SIDE), min(size[1], _LARGEST_SIDE)
+
+
+def gain(old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: float) -> float:
+    """How much better the new reading is: the sum over the norms of the logarithm of the ratio of their gaps.
+
+    It stops where the new one cannot be expected to gain what is `needed`. `variances` is the weight of their gaps.
+    """
+    before, rest, total, differing = dict[str, Seen](), iter(old), 0.0, 0
+    for seen in new:
+        while seen.origin not in before and (own := next(rest, None)):
+            before[own.origin] = own
+        if (other := before.get(seen.origin)) is None or other.shift is seen.shift:
+            continue
+        ratios = np.log([other.gap, *other.variance_gaps] + _FLOORS) - np.log([seen.gap, *seen.variance_gaps] + _FLOORS)
+        total += float(ratios[0] + variances * seen.is_map * ratios[1:].sum())
+        differing += 1
+        if total < min(needed, 0) - _HOPELESS or (differing == _PATIENCE and total < _PROMISING * needed):
+            break
+    return total
+
+
+def misfit(norms: Iterable[Seen], least: float, jump: float) -> Seen | None:
+    """The first norm whose gap is over `least` and, unless it is several times that, `jump` times the usual gap."""
+    maps = [seen for seen in norms if seen.is_map]
+    usual = np.quantile([seen.gap for seen in maps] or [0], 0.25)
+    return next((seen for seen in maps if seen.gap > np.clip(jump * usual, least, 4 * least)), None)

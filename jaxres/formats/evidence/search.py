@@ -1,0 +1,191 @@
+"""Choosing a file's wiring, input size and scaling, one thing at a time, by the gaps that each leaves."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import pathlib
+from collections.abc import Collection, Iterator, Mapping
+
+from jaxres import cache
+from jaxres.errors import JaxresError
+from jaxres.formats.common.network import Network
+from jaxres.formats.evidence import bench, scaling
+from jaxres.formats.evidence.bench import Bench, Size
+from jaxres.graph.wiring import choices
+from jaxres.preprocessing import Preprocessing
+
+LAYOUT, SIZE = "layout", "size"
+MARGINS = {
+    LAYOUT: 1.0,
+    "activation": 1.5,
+    "first_shortcut_input": 1.5,
+    "identity_input": 1.5,
+    "block_end": 1.5,
+    "stem_activation": 1.5,
+    "stem_pool": 2.0,
+    "shortcut": 1.3,
+    "shortcut_input": 1.0,
+    "stride": 1.0,
+    "shrink": 3.5,
+    SIZE: 4.0,
+    "strides": 2.0,
+    "stem_stride": 4.5,
+    "padding": 1.7,
+    "pool": 1.0,
+}
+"""What is measured, in this order, and the gain that it takes to leave its convention, in a network of few norms."""
+_NORMS_FOR_TWICE = 50
+_FOR_A_DIALECT, _FOR_A_PREFERENCE = 1.5, 3.0
+_OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
+"""Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
+_TRIED = {
+    "activation": ("relu", "leaky_relu:0.01", "leaky_relu:0.1", "leaky_relu:0.2", "leaky_relu:0.3", "silu", "gelu", "elu", "tanh"),
+    "stem_pool": ("none", "symmetric", "2x2", "unstrided"),
+    "stride": ("v1.5", "v1"),
+}
+_SIDES, _MOST_ROUNDS = (32, 64, 112, 224), 4
+_MISFIT, _GROSS_MISFIT = (0.06, 15.0), (0.5, 30.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """What is known of a file, and what is open.
+
+    Attributes:
+        networks: each layout of its tensors, the likeliest first.
+        given: the values of choices that the user or the file has settled.
+        preferred: those that the file suggests.
+        open: the names of `MARGINS` that may be measured, and `mean` for the scaling.
+        is_named: a dialect knows its names, so its convention is very likely right.
+    """
+
+    networks: Mapping[str, Network]
+    preprocessing: Preprocessing
+    given: Mapping[str, str]
+    preferred: Mapping[str, str]
+    open: Collection[str]
+    is_named: bool
+
+    def network(self, values: Mapping[str, str]) -> Network:
+        """That of these values of the open choices."""
+        network = self.networks[values.get(LAYOUT) or next(iter(self.networks))]
+        suggested = {n: v for n, v in self.preferred.items() if choices.CHOICES[n].read(network.graph)}
+        wiring = {name: value for name, value in values.items() if name in choices.CHOICES}
+        return dataclasses.replace(network, graph=choices.rewired(network.graph, {**suggested, **wiring, **self.given}))
+
+    def size(self, values: Mapping[str, str]) -> Size:
+        """The input's."""
+        return (int(values[SIZE]),) * 2 if SIZE in values else self.preprocessing.size
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """What the statistics say.
+
+    Attributes:
+        values: the choices that leave their convention, and as `mean` the name of another scaling.
+        clear: the choices whose every other value is clearly worse.
+        misfit: the file's name of the first norm that does not fit even so, if any.
+        is_gross: some norm is so far off that no drift in training explains it.
+    """
+
+    values: dict[str, str] = dataclasses.field(default_factory=dict)
+    clear: list[str] = dataclasses.field(default_factory=list)
+    misfit: str = ""
+    is_gross: bool = False
+
+
+def answer(question: Question) -> Answer | None:
+    """None for a file whose statistics hold no evidence. The same content always gives the same, from a cache."""
+    own, size = Bench(), question.preprocessing.size
+    if not any(own.has_evidence(network, size) for network in list(question.networks.values())[:6]):
+        return None
+    graphs = {name: (n.graph.to_json(), dict(n.origins)) for name, n in question.networks.items()}
+    asked = [graphs, str(question.preprocessing), question.given, question.preferred, sorted(question.open)]
+    described = json.dumps([*asked, question.is_named]).encode()
+    key = hashlib.sha256(_method() + described + own.weights.digest(question.networks.values())).hexdigest()
+    found = cache.kept(f"readings/{key[:32]}", lambda: json.dumps(vars(_Search(question, own).run())).encode())
+    return Answer(**json.loads(found))
+
+
+@functools.cache
+def _method() -> bytes:
+    """An answer is kept for as long as the code that gave it."""
+    folders = (pathlib.Path(file).parent for file in (__file__, choices.__file__))
+    sources = [*(path for folder in folders for path in sorted(folder.glob("*.py"))), scaling.scalings.__file__]
+    return hashlib.sha256(b"".join(pathlib.Path(path).read_bytes() for path in sources)).digest()
+
+
+class _Search:
+    def __init__(self, question: Question, own: Bench) -> None:
+        self._question, self._bench = question, own
+        self._values: dict[str, str] = {}
+        self._clear: dict[str, bool] = {}
+        norms = sum(key.endswith("/var") for key in question.network({}).tensors)
+        self._unit = (1 + norms / _NORMS_FOR_TWICE) * (_FOR_A_DIALECT if question.is_named else 1)
+
+    def run(self) -> Answer:
+        names, settled = [name for name in MARGINS if name in self._question.open], set[str]()
+        for name in names * _MOST_ROUNDS:
+            if name not in settled:
+                settled = {name} if self._improve(name) else settled | {name}
+        seen = list(self._norms(self._values))
+        misfit, gross = (bench.misfit(seen, *limits) for limits in (_MISFIT, _GROSS_MISFIT))
+        if misfit and self._question.is_named:  # Stale statistics are no reason to leave a convention.
+            self._values, self._clear = {}, {}
+        if "mean" in self._question.open:
+            network, size = self._question.network(self._values), self._question.size(self._values)
+            usual, images = self._question.preprocessing.replace(size=size), self._bench.meter(network, size).images
+            name, self._clear["mean"] = scaling.choose(usual, images, network.graph.classes)
+            self._values |= {"mean": name} if name else {}
+        clear = [name for name, is_clear in self._clear.items() if is_clear]
+        return Answer(self._values, clear, misfit.origin if misfit else "", bool(gross))
+
+    def _norms(self, values: Mapping[str, str]) -> Iterator[bench.Seen]:
+        return self._bench.norms(self._question.network(values), self._question.size(values))
+
+    def _improve(self, name: str) -> bool:
+        """Gives one choice its best value, and says whether that is a new one."""
+        margin = MARGINS[name] * self._unit * (_FOR_A_PREFERENCE if name in self._question.preferred else 1)
+        first, gains = self._values, []
+        for values in self._others(name):
+            needed = margin * ((name in values) - (name in self._values)) + margin / 5
+            try:
+                self._question.network(values).graph.shapes(self._question.size(values))
+            except JaxresError:  # The network cannot be made so, or is too deep for such images.
+                continue
+            found = bench.gain(self._norms(self._values), self._norms(values), needed, 0.5 * (name not in _OF_SCALE))
+            if found > needed:
+                self._values = values
+            elif found:
+                gains.append(found)
+        self._clear[name] = name in self._values or bool(gains and max(gains) < -1)
+        return self._values is not first
+
+    def _others(self, name: str) -> Iterator[dict[str, str]]:
+        """The present values with each other one of this choice, the convention first."""
+        question = self._question
+        rest = {key: value for key, value in self._values.items() if key != name}
+        if name in self._values:
+            yield rest
+        if name == LAYOUT:
+            usual, *others = question.networks
+        elif name == SIZE:
+            usual, others = str(max(question.preprocessing.size)), [str(side) for side in _SIDES]
+            others = [side for side in others if not 0.55 < int(side) / int(usual) < 1.8 and int(side) <= 4 * int(usual)]
+        else:
+            base = question.network({key: rest[key] for key in rest.keys() & {LAYOUT}}).graph
+            usual = choices.CHOICES[name].read(base) or ""
+            others = list(_TRIED.get(name) or choices.CHOICES[name].usual(base)) if usual else []
+            others = _other_strides(self._values.get(name, usual)) if name == "strides" and usual else others
+        for value in others:
+            if value not in (usual, self._values.get(name)):
+                yield rest | {name: value}
+
+
+def _other_strides(present: str) -> list[str]:
+    """Each stage's changed, and none at all."""
+    strides = present.split("-")
+    changed = ([*strides[:i], "1" if own == "2" else "2", *strides[i + 1 :]] for i, own in enumerate(strides))
+    return list(dict.fromkeys(map("-".join, [*changed, ["1"] * len(strides)])))
