@@ -6,8 +6,8 @@ from typing import Literal
 
 Basis = Literal["stated", "measured", "convention"]
 _OF_SCALING = {"mean", "std", "mean_image", "standardize", "channels"}
-_OF_A_MODEL = _OF_SCALING | {"size", "crop", "interpolation", "pixel_range", "classes", "task"}
-"""The keywords that still change a model once its file has been read."""
+_OF_A_FILE = {"dialect", "prefix", "prototxt", "layout"}
+"""The keywords that change nothing once a file has been read."""
 _IMPLIED = {
     "mean": {"mean_image", "standardize"},
     "mean_image": {"mean", "standardize"},
@@ -57,7 +57,7 @@ ONE_LOGIT = Assumption(
 
 def of_a_model(assumptions: Assumptions) -> Assumptions:
     """The same without the flags that only the reading of a file takes."""
-    return tuple(own.offering(_OF_A_MODEL) for own in assumptions)
+    return tuple(own.offering(own.keywords - _OF_A_FILE) for own in assumptions)
 
 
 def replaced(assumptions: Assumptions, keywords: Iterable[str]) -> Assumptions:
@@ -98,4 +98,5 @@ def doubts(assumptions: Assumptions) -> set[str]:
 
 
 def _keyword(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
+    """Of `--wiring NAME=VALUE`, it is the name."""
+    return flag.split()[-1].partition("=")[0].removeprefix("--").replace("-", "_")

@@ -82,6 +82,9 @@ PixelRange = Annotated[tuple[pydantic.FiniteFloat, ...], Listed, AfterValidator(
 Precision = Annotated[Literal["auto", "float32", "bfloat16", "float16"], LowerCase]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["rgb", "bgr", "gray", "raw"]
+Word = Annotated[str, LowerCase]
+WIRING_FLAGS = ("stride", "activation", "shortcut", "stem_pool", "output_stride")
+"""The choices of wiring that have a hint of their own."""
 
 
 def option(default: Any, metavar: str, description: str) -> Any:
@@ -173,6 +176,24 @@ class Hints(Settings):
         None, "NAME", "read the tensor names as this dialect's"
     )
     prefix: str | None = option(None, "TEXT", "where a file holds several networks, the prefix of one")
+    stride: Word | None = option(None, "v1|v1.5", "the convolution that has a stage's stride; also end")
+    activation: Word | None = option(None, "NAME", "such as relu, silu, gelu or leaky_relu:0.1")
+    shortcut: Word | None = option(
+        None, "NAME", "where the shape changes: conv, pool_conv, pad, pool_pad, pad_end and so on"
+    )
+    stem_pool: Word | None = option(None, "NAME", "the stem's max pool: none, symmetric, same, ceil or 2x2")
+    output_stride: Count | None = option(
+        None, "N", "dilate the network once it has reduced the image this much (for icnet and pspnet: 8)"
+    )
+    wiring: Annotated[dict[str, Any], Rules] | None = option(
+        None, "NAME=VALUE", "any other choice that `jaxres inspect` shows"
+    )
+
+    @property
+    def wiring_values(self) -> dict[str, str]:
+        """Each choice of wiring that is given."""
+        own = self.model_dump(include=set(WIRING_FLAGS), exclude_none=True)
+        return {name.replace("-", "_"): str(value) for name, value in {**(self.wiring or {}), **own}.items()}
 
 
 class DataOptions(Settings):

@@ -19,6 +19,7 @@ from jaxres.formats.source import Source, open_source
 from jaxres.graph import weights
 from jaxres.graph.graph import Graph
 from jaxres.graph.trace import UntraceableError, trace
+from jaxres.graph.wiring import choices
 from jaxres.model import Model
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
@@ -38,10 +39,10 @@ def load(source: files.Location, *, module: nn.Module | None = None, **hints: An
     return _network_of(announced(source, Hints.only(hints)), module)
 
 
-def announced(location: files.Location, hints: Hints) -> Source:
+def announced(location: files.Location, hints: Hints, by_shapes: bool = True) -> Source:
     """Opens a source, and tells the user what had to be assumed about it."""
     process.refuse_fork()
-    source = open_source(location, hints)
+    source = open_source(location, hints, by_shapes)
     for assumption in source.assumptions:
         console.say(f"Assuming that {assumption}.")
     return source
@@ -81,6 +82,8 @@ def with_hints(model: Model, hints: Hints) -> Model:
         apply_hints.still_assumed(model.assumptions, hints), model.preprocessing, hinted
     )
     model = model.replace(preprocessing=hinted, assumptions=left)
+    if values := hints.wiring_values:
+        model = model.replace(network=choices.rewired(model.require_graph("change the wiring"), values))
     model = segmenter.uncropped(model, hints.crop)
     if hints.classes is None:
         return model
@@ -101,12 +104,16 @@ def create(
         **options: hints, as for `load`; `depths` and `widths`; any field of `ResNet` or `Style`.
     """
     process.refuse_fork()
-    own = {key: value for key, value in options.items() if key not in Hints.model_fields}
+    own = {
+        key: value for key, value in options.items() if key not in Hints.model_fields.keys() - choices.FLAGS
+    }
     module, size = catalog.build(name, settings.check(settings.Whole, num_classes, "num_classes"), **own)
     graph = trace(module, settings.check(settings.Count, in_channels, "in_channels"))
     preprocessing = Preprocessing((size, size), crop=0.875 if size > 32 else 1.0).for_bands(in_channels)
     variables = jax.device_put(weights.random_variables(graph, preprocessing.size, seed))
-    return with_hints(Model(graph, variables, preprocessing), Hints.of(options))
+    return with_hints(
+        Model(graph, variables, preprocessing), Hints.of({k: options[k] for k in options.keys() - own.keys()})
+    )
 
 
 def from_module(
@@ -138,7 +145,7 @@ def from_module(
     preprocessing = apply_hints.preprocessing(Preprocessing().for_bands(bands), given)
     fits = graph is not None and not _misfits(graph, variables, preprocessing.size)
     model = Model(graph if graph and fits else module, variables, preprocessing)
-    return with_hints(model, Hints(classes=given.classes))
+    return with_hints(model, Hints(classes=given.classes, wiring=given.wiring_values))
 
 
 def save(model: Model, out: files.Location, *, overwrite: bool = False) -> None:

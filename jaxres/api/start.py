@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxres import console, files, paths
+from jaxres import console, files, paths, settings
 from jaxres.api import models
 from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.errors import JaxresError
@@ -19,14 +19,17 @@ from jaxres.surgery.tensors import Bundle
 from jaxres.tasks import choosing
 from jaxres.tasks.task import Data, HeadRequest
 
-_OF_THE_FILE = {"classes", "dialect", "prefix", "prototxt"}
+_OF_WIRING = (*settings.WIRING_FLAGS, "wiring")
+_OF_THE_FILE = {"classes", "dialect", "prefix", "prototxt", *_OF_WIRING}
 
 
 def from_source(
     source: Model | files.Location, data: Data, options: RunOptions
 ) -> tuple[Model, Model, list[str]]:
     """The source as the options say, the same with the data's head, and the keys of that head if it is new."""
-    base, unfilled = _restored(source, options)
+    # With masks, the output stride is that of the network which is built on the source.
+    own = options.model_copy(update={"output_stride": None}) if data.kind == "segmentation" else options
+    base, unfilled = _restored(source, own)
     return base, *choosing.attach(base, data, HeadRequest(options, data.classes, unfilled=unfilled))
 
 
@@ -48,7 +51,8 @@ def from_scratch(network: Model | str, data: Data, options: RunOptions) -> tuple
         model = models.create(
             network, len(classes), in_channels=bands, seed=options.seed, **options.segmenter_fields
         )
-        model = models.with_hints(model.replace(classes=classes or None), options)
+        hints = options.model_copy(update={"output_stride": None})
+        model = models.with_hints(model.replace(classes=classes or None), hints)
         options = options.model_copy(update={"model": network})
     else:
         model, _ = _restored(network, options)
@@ -78,7 +82,7 @@ def _restored(source: Model | files.Location, options: RunOptions) -> tuple[Mode
     if options.in_channels:
         model = stem.adapt_stem(model, options.in_channels)
     if options.in_channels or options.model:
-        model = models.with_hints(model, options.model_copy(update={"classes": None}))
+        model = models.with_hints(model, options.model_copy(update=dict.fromkeys(["classes", *_OF_WIRING])))
     given = "the model that was given" if isinstance(source, Model) else os.fspath(source)
     count = len(trees.flatten(model.variables))
     console.say(f"Starting from {given}: {count - len(unfilled)} of {count} tensors are its own.")
@@ -104,6 +108,8 @@ def _into_target(
         target = models.create(
             options.model, graph.classes if graph else 0, in_channels=bands, seed=options.seed
         )
+        wiring = {name: value for name, value in hints.wiring_values.items() if name != "layout"}
+        target = models.with_hints(target, Hints(wiring=wiring))
     elif graph and bundle.preprocessing:
         variables = jax.device_put(weights.random_variables(graph, bundle.preprocessing.size, options.seed))
         target = Model(graph, variables, bundle.preprocessing, bundle.classes, heads=bundle.heads)

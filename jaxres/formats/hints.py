@@ -47,9 +47,11 @@ def preprocessing(stated: Preprocessing, hints: Hints) -> Preprocessing:
 
 
 def still_assumed(assumed: assumptions.Assumptions, hints: Hints) -> assumptions.Assumptions:
-    """The assumptions, less what the hints on the input and the classes say."""
+    """The assumptions, less what the hints on the input, the wiring and the classes say."""
     given = [name for name in (*NORMALIZATION, *GEOMETRY, *RANGE) if getattr(hints, name, None)]
-    return assumptions.replaced(assumed, given + ["classes"] * (hints.classes is not None))
+    return assumptions.replaced(
+        assumed, [*given, *hints.wiring_values] + ["classes"] * (hints.classes is not None)
+    )
 
 
 def classes(hint: Any, count: int | None = None) -> list[str]:

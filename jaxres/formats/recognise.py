@@ -11,23 +11,24 @@ from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import dialects as all_dialects
 from jaxres.formats.dialects import timm
 from jaxres.formats.dialects.dialect import Dialect
-from jaxres.formats.dimensions import refuse_other_dimensions
+from jaxres.formats.structure import layouts
 from jaxres.settings import Hints
 from jaxres.surgery.tensors import is_training_state
 
-_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|_k\.")
+
+class NoDialectError(UnrecognisedError):
+    """No dialect has a file's names."""
 
 
 def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
     """The network of the dialect and the prefix that explain the most tensors. `label` names the file."""
-    refuse_other_dimensions(file, label)
     if file.graph is not None and hints.dialect in (None, file.format):
         return _translate(file, hints, label)
     known = all_dialects()
     if hints.dialect and hints.dialect not in known:
         raise JaxresError(
             f"Unknown dialect '{hints.dialect}'.{suggestion(hints.dialect, known)} "
-            f"The dialects are {', '.join(known)}."
+            f"The dialects are {', '.join([*known, layouts.DIALECT])}."
         )
     dialects = [known[hints.dialect]] if hints.dialect else list(known.values())
     found = [(dialect, prefix) for dialect in dialects for prefix in dialect.prefixes(file.entries)]
@@ -52,17 +53,21 @@ def recognise(file: TensorFile, hints: Hints, label: str) -> Network:
         if not found:
             timm.refuse_unknown_architecture(file.config)
             named = file.config.get("architecture") or file.config.get("model_type")
-            raise JaxresError(
+            raise NoDialectError(
                 f"{label}{f' ({named})' if named else ''} is no ResNet that jaxres knows: its tensors are called "
                 f"{some(list(file.entries), 3)}. `jaxres inspect --tensors` lists them. Fill a network of your "
                 "own from them with jaxres.restore."
             )
         # Among equals the shortest prefix wins, unless it names a moving average of another network.
-        ranked = sorted(found, key=lambda item: (bool(_AVERAGE.search(item[1])), len(item[1]), item[1]))
+        ranked = sorted(
+            found, key=lambda item: (bool(layouts.AVERAGE.search(item[1])), len(item[1]), item[1])
+        )
         dialect, prefix = max(ranked[:32], key=lambda item: len(item[0].translate(file, item[1])[0]))
         if dialect.name.startswith("timm"):  # Beside any other file, such a config is not timm's.
             timm.refuse_unknown_architecture(file.config)
         network = _build(file, dialect, prefix, label)
+    except UnrecognisedError:
+        raise
     except JaxresError as error:
         raise UnrecognisedError(str(error)) from error
     if len(prefixes) > 1 and hints.prefix is None:

@@ -10,23 +10,24 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxres import assumptions, console, files, settings
+from jaxres import assumptions, console, files
 from jaxres.assumptions import Assumption
 from jaxres.checkpoint import destination, model_folder
 from jaxres.entry import Entry
-from jaxres.errors import JaxresError, some, suggestion
-from jaxres.formats import detect, hub, recognise
+from jaxres.errors import JaxresError, UnrecognisedError, some, suggestion
+from jaxres.formats import deciding, detect, grounds, hub
 from jaxres.formats import hints as apply_hints
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import timm
+from jaxres.formats.structure import stored
 from jaxres.graph import weights
-from jaxres.graph.graph import IMAGE, Graph
+from jaxres.graph.graph import Graph
+from jaxres.graph.wiring import choices
 from jaxres.model import Model
 from jaxres.settings import Hints
 from jaxres.surgery import trees
 from jaxres.surgery.tensors import Bundle, is_training_state
 
-_OVERRIDDEN_BY = {"mean": ("mean", "std", "mean_image", "standardize", "channels", "size", "crop")}
 _FLAX_LEAVES = {
     "running_mean": "mean",
     "running_var": "var",
@@ -45,7 +46,7 @@ class Source:
         stored: the tensors under the file's own names, in its own axis order.
         bundle: the tensors in Flax's axis order: under our keys if the network is known.
         graph: the network, if it is known; otherwise `problem` says why not.
-        assumptions: what the reading rests on, but for what the user's hints say.
+        assumptions: those that a user is told of. The bundle has the others.
         others: the file's tensors that are not the network's, by path.
         structure: for a jaxres folder, the containers of its variables.
         unused: the file's own names of `others`, but for training state.
@@ -125,8 +126,11 @@ def _refuse_misfits(graph: Graph, bundle: Bundle, size: tuple[int, int]) -> None
         )
 
 
-def open_source(location: files.Location, hints: Hints | None) -> Source:
-    """Opens any SOURCE and, unless `hints` is None, works out its network if that can be done."""
+def open_source(location: files.Location, hints: Hints | None, by_shapes: bool = True) -> Source:
+    """Opens any SOURCE and, unless `hints` is None, works out its network if that can be done.
+
+    Without `by_shapes`, a file whose names no dialect knows keeps them, and has no network.
+    """
     if not isinstance(location, str | os.PathLike):
         raise JaxresError(f"A source is a hub id or a path, not a {type(location).__name__}.")
     label, path = os.fspath(location), files.locate(location)
@@ -137,9 +141,11 @@ def open_source(location: files.Location, hints: Hints | None) -> Source:
         )
         source = Source("jaxres", saved.bundle, saved.bundle, saved.graph, problem, structure=saved.structure)
         source = _without_assignments(source)
+        if hints and source.graph:
+            source = dataclasses.replace(source, graph=choices.rewired(source.graph, hints.wiring_values))
     else:
         file = detect.open_tensors(_existing(path, location), hints is not None)
-        source = _open_foreign(file, hints, label) if hints else _unknown(file, "")
+        source = _open_foreign(file, hints, label, by_shapes) if hints else _unknown(file, "")
         source = dataclasses.replace(source, lacking=file.lacking, stored=Bundle(file.stored or file.entries))
         source = dataclasses.replace(source, advice=timm.advice(file.config))
     return _with_hints(source, hints) if hints else source
@@ -183,58 +189,42 @@ def _unknown(file: TensorFile, problem: str) -> Source:
     )
 
 
-def _open_foreign(file: TensorFile, hints: Hints, label: str) -> Source:
+def _open_foreign(file: TensorFile, hints: Hints, label: str, by_shapes: bool) -> Source:
     if hints.prototxt and file.format != "caffe":
         console.say(f"{label} is no Caffe file, so --prototxt does not apply to it.")
     try:
-        network = recognise.recognise(file, hints, label)
-    except recognise.UnrecognisedError as error:
-        return _unknown(file, str(error))
+        decision = deciding.decide(file, hints, label, by_shapes)
+    except UnrecognisedError as error:
+        unknown = _unknown(file, str(error))
+        if isinstance(error, deciding.MisfitError) and error.network:  # Its tensors still go by our paths.
+            named = Bundle(error.network.tensors, origins=error.network.origins)
+            return dataclasses.replace(unknown, bundle=named, others=_as_paths(file, error.network.others))
+        return unknown
 
-    graph, conventions = network.graph, network.conventions
-    assumed, classes = dict(conventions.assumed), conventions.classes
-    count = graph.classes
-    if classes and len(classes) != count and (len(classes), count) != (2, 1):
-        assumed |= (
-            {"classes": f"the config's {len(classes)} class names are not this head's"} if count else {}
-        )
-        classes = None
-    elif not classes and count == 1000 and conventions.imagenet and hints.classes is None:
-        classes = hub.imagenet_names()
-        if not classes:
-            assumed["classes"] = "classes go by number, as ImageNet's names could not be fetched from the hub"
-        elif not file.config:
-            assumed["classes"] = "the 1,000 classes are ImageNet's"
-    preprocessing = conventions.preprocessing.for_bands(graph.inputs[IMAGE][-1])
-    described = f"the input is {apply_hints.preprocessing(preprocessing, hints)}"
-    if hints.mean or hints.mean_image or hints.standardize:
-        if assumed.pop("mean", None) is not None and not hints.standardize:
-            assumed["std"] = described
-    elif "mean" in assumed:
-        assumed["mean"] = described
-    listed = tuple(
-        Assumption(hint, text, "convention", tuple(map(settings.flag, _OVERRIDDEN_BY.get(hint, [hint]))))
-        for hint, text in assumed.items()
-        if getattr(hints, hint, None) is None
-    )
+    network, conventions = decision.network, decision.network.conventions
+    classes, assumed = grounds.class_names(file, decision, hints)
+    told, routine = grounds.assumptions(file, decision, hints, assumed)
     bundle = Bundle(
         network.tensors,
-        preprocessing,
+        conventions.preprocessing,
         classes,
-        multi_label=conventions.multi_label,
+        multi_label=conventions.multi_label or file.stated.get("multi_label", False),
         origins=network.origins,
         heads=conventions.heads,
+        assumptions=routine,
     )
+    unused = [name for name in network.others if not stored.is_state(name)]
+    others = _as_paths(file, [name for name in network.others if name in unused or is_training_state(name)])
     return Source(
         file.format,
         Bundle(file.entries),
         bundle,
-        graph,
+        network.graph,
         "",
         network.dialect,
-        listed,
-        _as_paths(file, network.others),
-        unused=tuple(name for name in network.others if not is_training_state(name)),
+        told,
+        others,
+        unused=tuple(unused),
     )
 
 
@@ -245,9 +235,9 @@ def _with_hints(source: Source, hints: Hints) -> Source:
     bundle = dataclasses.replace(bundle, preprocessing=apply_hints.preprocessing(bundle.preprocessing, hints))
     if hints.classes is not None and source.graph:
         bundle = dataclasses.replace(bundle, classes=apply_hints.classes(hints.classes, source.graph.classes))
-    stored = apply_hints.still_assumed(bundle.assumptions, hints)
-    stored = assumptions.reworded(stored, source.bundle.preprocessing, bundle.preprocessing)
-    bundle = dataclasses.replace(bundle, assumptions=stored)
+    left = apply_hints.still_assumed(bundle.assumptions, hints)
+    left = assumptions.reworded(left, source.bundle.preprocessing, bundle.preprocessing)
+    bundle = dataclasses.replace(bundle, assumptions=left)
     return dataclasses.replace(
         source, bundle=bundle, assumptions=apply_hints.still_assumed(source.assumptions, hints)
     )

@@ -31,7 +31,10 @@ def inserted(graph: Graph, name: str, layer: Layer, source: str, reader: str | N
     if reader:
         return dataclasses.replace(graph, nodes=tuple(nodes))
     outputs = {output: name if end == source else end for output, end in graph.outputs.items()}
-    taps = {path: name if end == source and name.startswith(f"{path}/") else end for path, end in graph.taps.items()}
+    taps = {
+        path: name if end == source and name.startswith(f"{path}/") else end
+        for path, end in graph.taps.items()
+    }
     return Graph(graph.inputs, tuple(nodes), outputs, taps)
 
 

@@ -52,11 +52,6 @@ class Start(Settings):
     strict: bool = option(True, "", "refuse a gap that no rule explains; without, take whatever matches")
     in_channels: Count | None = option(None, "N", "adapt the stem to images with this many channels")
     filter_scale: Portion | None = option(None, "X", "multiply the published widths of icnet or pspnet")
-    output_stride: Count | None = option(
-        None,
-        "N",
-        "dilate the backbone of icnet or pspnet once it has reduced the image this much (default: 8)",
-    )
 
 
 class Validation(Settings):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxres import console, settings
+from jaxres import console
 from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.data.sources.classified import Classified
 from jaxres.data.sources.streams import Stream
@@ -44,9 +44,8 @@ def attach(model: Model, data: Data, request: HeadRequest) -> tuple[Model, list[
     if data.kind != "segmentation":
         if not own and (model.segments or (request.options.model or "").casefold() in SEGMENTERS):
             raise JaxresError("A segmentation network needs masks. Give a folder with images/ and masks/.")
-        if request.options.segmenter_fields and not request.scratch:
-            flag = settings.flag(min(request.options.segmenter_fields))
-            raise JaxresError(f"{flag} is for --model icnet and pspnet. Leave it out.")
+        if request.options.filter_scale and not request.scratch:
+            raise JaxresError("--filter-scale is for --model icnet and pspnet. Leave it out.")
     elif own:
         raise JaxresError("A task of your own cannot take masks. For another loss on them, pass loss=.")
     if one_logit.applies(model):

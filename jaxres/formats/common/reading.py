@@ -88,6 +88,19 @@ def what_it_is(probe: Probe) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
+class Module:
+    """One of a pickled model's, with the full name of its class."""
+
+    name: str
+    settings: Mapping[str, Any]
+
+    @property
+    def kind(self) -> str:
+        """Such as `Conv2d`."""
+        return self.name.rpartition(".")[2]
+
+
+@dataclasses.dataclass(frozen=True)
 class TensorFile:
     """A checkpoint's tensors under their own names and in their own axis order.
 
@@ -98,6 +111,7 @@ class TensorFile:
         config: the `config.json` beside it, if any.
         processor: the `preprocessor_config.json` beside it, if any.
         lacking: why the values cannot be read, if that is plain without reading them.
+        modules: those of a model that was pickled whole, by name.
         stored: the file's own tensors, where `entries` has the network's in their place.
         stated: what the file, or one beside it, says of its network, as the values of `Hints` would; also
             `multi_label`.
@@ -111,6 +125,7 @@ class TensorFile:
     processor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     lacking: str = ""
     stored: Mapping[str, Entry] | None = None
+    modules: Mapping[str, Module] = dataclasses.field(default_factory=dict)
     stated: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def kernel(self, name: str) -> Entry:

@@ -13,7 +13,7 @@ from jaxres.graph import weights as costs
 from jaxres.graph.graph import IMAGE
 
 Size = tuple[int, int]
-_FIRST_NORMS, _LEAST_AGREEMENT = 4, 4.5
+_FIRST_NORMS, _LEAST_AGREEMENT = 6, 4.5
 _MACS, _MOST_MACS, _MOST_IMAGES, _LARGEST_SIDE = 4e9, 3e10, 40, 320
 _FLOORS = np.array([0.002, 0.03, 0.05])
 """Below these, the gap of the means and those of the variances are the images' doing."""
@@ -36,7 +36,8 @@ class Bench:
         if costs.count_macs(network.graph, _limited(size)) > _MOST_MACS:
             return False
         first = itertools.islice(self._probe(network, size).norms(network), _FIRST_NORMS)
-        return any(seen.agreement > _LEAST_AGREEMENT for seen in first)
+        totals = enumerate(itertools.accumulate(seen.agreement for seen in first), start=1)
+        return any(total / math.sqrt(count) > _LEAST_AGREEMENT for count, total in totals)
 
     def meter(self, network: Network, size: Size) -> Meter:
         """The one whose images are fitted to this network's stem."""
@@ -60,7 +61,9 @@ class Bench:
         size = _limited(size)
         if size not in self._probes:
             count = max(2**12 // math.prod(size), 1)
-            self._probes[size] = Meter(drawing.textures(count, size, network.graph.inputs[IMAGE][-1]), self.weights)
+            self._probes[size] = Meter(
+                drawing.textures(count, size, network.graph.inputs[IMAGE][-1]), self.weights
+            )
         return self._probes[size]
 
 
@@ -79,7 +82,9 @@ def gain(old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: flo
             before[own.origin] = own
         if (other := before.get(seen.origin)) is None or other.shift is seen.shift:
             continue
-        ratios = np.log([other.gap, *other.variance_gaps] + _FLOORS) - np.log([seen.gap, *seen.variance_gaps] + _FLOORS)
+        ratios = np.log([other.gap, *other.variance_gaps] + _FLOORS) - np.log(
+            [seen.gap, *seen.variance_gaps] + _FLOORS
+        )
         total += float(ratios[0] + variances * seen.is_map * ratios[1:].sum())
         differing += 1
         if total < min(needed, 0) - _HOPELESS or (differing == _PATIENCE and total < _PROMISING * needed):

@@ -43,7 +43,10 @@ def fitted(network: Network, components: np.ndarray, weights: Weights) -> np.nda
         ratios = [own.ratio for own in first_norms(Meter(_images(some, numbers), weights), network)[:1]]
         numbers[0] = np.clip(numbers[0] - np.median(np.concatenate([*ratios, [0]])) / 2, -12, 12)
     for round_ in range(_ROUNDS):
-        missed, units = misses(numbers), np.append(np.ones(3), np.full(len(numbers) - 3, math.exp(numbers[0])))
+        missed, units = (
+            misses(numbers),
+            np.append(np.ones(3), np.full(len(numbers) - 3, math.exp(numbers[0]))),
+        )
         slopes = np.stack([misses(numbers + _STEP * unit) - missed for unit in np.diag(units)], 1) / _STEP
         trust = (1 + (missed / 2) ** 2) ** -0.5 if round_ else np.ones_like(missed)
         damped = np.concatenate([slopes * trust[:, None], np.eye(len(numbers))])
@@ -61,5 +64,7 @@ def _images(components: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     octaves = sharpness / 2 ** np.arange(len(components) - 2)
     gains = np.exp(contrast + np.append(octaves, [0, colourfulness])).astype(np.float32)
     images = np.tensordot(gains, components, 1)
-    means = np.full(images[..., 0].size, 1 / images[..., 0].size, np.float32) @ images.reshape(-1, images.shape[-1])
+    means = np.full(images[..., 0].size, 1 / images[..., 0].size, np.float32) @ images.reshape(
+        -1, images.shape[-1]
+    )
     return np.asarray(images + (numbers[3:] - means).astype(np.float32))

@@ -108,7 +108,12 @@ class Meter:
         reads = collections.Counter(name for node in graph.nodes for name in node.inputs)
         for node in graph.nodes:
             origin = next((network.origins.get(k, k) for k in _keys_of(node) if k in network.tensors), None)
-            described = (type(node.layer), *node.layer.settings().values(), origin, *map(keys.get, node.inputs))
+            described = (
+                type(node.layer),
+                *node.layer.settings().values(),
+                origin,
+                *map(keys.get, node.inputs),
+            )
             keys[node.name] = key = self._keys.setdefault(described, len(self._keys))
             if not isinstance(node.layer, layers.BatchNorm):
                 continue
@@ -124,7 +129,12 @@ class Meter:
         self._forks.clear()
 
     def _computed(
-        self, network: Network, last: Node, keys: dict[str, int], known: dict[str, np.ndarray], reads: dict[str, int]
+        self,
+        network: Network,
+        last: Node,
+        keys: dict[str, int],
+        known: dict[str, np.ndarray],
+        reads: dict[str, int],
     ) -> np.ndarray:
         todo = self._needed(network.graph, last, keys, known)
         waiting = collections.Counter(name for node in todo for name in node.inputs)
@@ -132,18 +142,25 @@ class Meter:
             inputs, weights = [known[name] for name in node.inputs], self._weights.of(network, node)
             if isinstance(node.layer, layers.BatchNorm):
                 key = assemble.key_of(node.name, "var")
-                known[node.name] = self._normalised(node, network.origins.get(key, key), keys[node.name], weights, *inputs)
+                known[node.name] = self._normalised(
+                    node, network.origins.get(key, key), keys[node.name], weights, *inputs
+                )
             else:
                 known[node.name] = operations.apply(node.layer, weights, *inputs)
             if reads[node.name] > 1:
                 self._forks[keys[node.name]] = known[node.name]
-                while len(self._forks) > 2 and sum(own.nbytes for own in self._forks.values()) > _MOST_KEPT_BYTES:
+                while (
+                    len(self._forks) > 2
+                    and sum(own.nbytes for own in self._forks.values()) > _MOST_KEPT_BYTES
+                ):
                     self._forks.popitem(last=False)
             waiting.subtract(node.inputs)
             known = {name: value for name, value in known.items() if waiting[name] or name == node.name}
         return known[last.name]
 
-    def _needed(self, graph: Graph, last: Node, keys: dict[str, int], known: dict[str, np.ndarray]) -> list[Node]:
+    def _needed(
+        self, graph: Graph, last: Node, keys: dict[str, int], known: dict[str, np.ndarray]
+    ) -> list[Node]:
         """The nodes that lead to this one from what is at hand, which is added to `known`."""
         names, wanted = set(), [last.name]
         while wanted:
@@ -156,19 +173,25 @@ class Meter:
                 wanted += graph.by_name[name].inputs
         return [node for node in graph.nodes if node.name in names]
 
-    def _normalised(self, node: Node, origin: str, key: int, weights: dict[str, np.ndarray], x: np.ndarray) -> np.ndarray:
+    def _normalised(
+        self, node: Node, origin: str, key: int, weights: dict[str, np.ndarray], x: np.ndarray
+    ) -> np.ndarray:
         rows, epsilon = x.reshape(-1, x.shape[-1]), np.float32(node.layer.settings()["epsilon"])
         mean = np.full(len(rows), 1 / len(rows), np.float32) @ rows
         centred = rows - mean
         variance = np.einsum("nc,nc->c", centred, centred) / np.float32(len(rows))
         stored, scale = weights["var"], weights.get("scale", np.ones_like(mean))
         # A channel that training has switched off says nothing.
-        alive = (stored > max(float(epsilon), 1e-4 * np.median(stored))) & (abs(scale) >= 0.02 * np.median(abs(scale)))
+        alive = (stored > max(float(epsilon), 1e-4 * np.median(stored))) & (
+            abs(scale) >= 0.02 * np.median(abs(scale))
+        )
         self._seen[key] = None
         if np.ptp(stored) > 0 and alive.any():
             shift = (mean - weights["mean"]) / np.sqrt(stored + epsilon)
             ratio = np.log((variance + epsilon) / (stored + epsilon))
-            shift, ratio = (np.nan_to_num(own[alive], nan=1e3, posinf=1e3, neginf=-1e3) for own in (shift, ratio))
+            shift, ratio = (
+                np.nan_to_num(own[alive], nan=1e3, posinf=1e3, neginf=-1e3) for own in (shift, ratio)
+            )
             pairs = ((mean, weights["mean"]), (np.log(variance + epsilon), np.log(stored)))
             agreement = max(_agreement(ours[alive], theirs[alive]) for ours, theirs in pairs)
             self._seen[key] = Seen(node.name, origin, key, shift, ratio, agreement, x.ndim == 4)

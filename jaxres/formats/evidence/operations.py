@@ -49,7 +49,10 @@ def apply(layer: Layer, weights: Arrays, *inputs: np.ndarray) -> np.ndarray:
             counted = _windows(layer, np.ones((1, *x.shape[1:3], 1), np.float32), float(layer.count_padding))
             return np.asarray(_reduced(np.add, _windows(layer, x, 0)) / _reduced(np.add, counted))
         case layers.BlurPool():
-            (down, across), x = window.pair(layer.stride), np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+            (down, across), x = (
+                window.pair(layer.stride),
+                np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect"),
+            )
             x = (x[:, :-2:down] + x[:, 2::down]) * 0.25 + x[:, 1:-1:down] * 0.5
             return np.asarray((x[:, :, :-2:across] + x[:, :, 2::across]) * 0.25 + x[:, :, 1:-1:across] * 0.5)
         case layers.Subsample():
@@ -65,7 +68,14 @@ def apply(layer: Layer, weights: Arrays, *inputs: np.ndarray) -> np.ndarray:
 def _windows(layer: layers.Conv | layers.MaxPool | layers.AvgPool, x: np.ndarray, fill: float) -> np.ndarray:
     """A view with the axes image, row, column, the window's row and column, and channel."""
     dilation = window.pair(getattr(layer, "dilation", 1))
-    geometry = (x.shape[1:3], layer.kernel, layer.stride, layer.padding, dilation, getattr(layer, "ceil", False))
+    geometry = (
+        x.shape[1:3],
+        layer.kernel,
+        layer.stride,
+        layer.padding,
+        dilation,
+        getattr(layer, "ceil", False),
+    )
     if np.any(pads := window.resolve(*geometry)):
         x = np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill)
     span = [(side - 1) * step + 1 for side, step in zip(window.pair(layer.kernel), dilation, strict=True)]

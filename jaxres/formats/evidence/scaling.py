@@ -50,7 +50,10 @@ def candidates(convention: Preprocessing) -> dict[str, Preprocessing]:
     usual = scalings.usual(convention)
     found = {name: own for name, own in usual.items() if is_small or not ("CIFAR" in name or "MNIST" in name)}
     if is_small and convention.channels == "rgb":
-        found |= {f"{name}, in BGR": found[name].replace(channels="bgr") for name in ("0 to 1", "-1 to 1", "0 to 255")}
+        found |= {
+            f"{name}, in BGR": found[name].replace(channels="bgr")
+            for name in ("0 to 1", "-1 to 1", "0 to 255")
+        }
     return {"": convention} | {name: own for name, own in found.items() if own != convention}
 
 
@@ -58,7 +61,11 @@ def choose(convention: Preprocessing, images: np.ndarray, classes: int) -> tuple
     """The likeliest of `candidates` for these fitted images, and whether it is clearly so."""
     mean, deviation = images.mean((0, 1, 2), dtype=float), float(images.std((0, 1, 2), dtype=float).mean())
     is_small, every = max(convention.size) <= _SMALL, candidates(convention)
-    known = (_DIGITS if len(mean) == 1 else _BY_CLASSES.get(classes, sum(_BY_CLASSES.values(), ()))) if is_small else (_IMAGENET,)
+    known = (
+        (_DIGITS if len(mean) == 1 else _BY_CLASSES.get(classes, sum(_BY_CLASSES.values(), ())))
+        if is_small
+        else (_IMAGENET,)
+    )
     scores = {
         name: float(np.logaddexp.reduce(list(_likelihoods(own, (*_ANY, *known), mean, deviation))))
         - _FOR_REVERSED * (own.channels != convention.channels)
@@ -69,7 +76,9 @@ def choose(convention: Preprocessing, images: np.ndarray, classes: int) -> tuple
     return best, bool(best) or scores[best] - max(rivals, default=-math.inf) > _CLEAR
 
 
-def _likelihoods(own: Preprocessing, kinds: tuple[_Images, ...], mean: np.ndarray, deviation: float) -> Iterator[float]:
+def _likelihoods(
+    own: Preprocessing, kinds: tuple[_Images, ...], mean: np.ndarray, deviation: float
+) -> Iterator[float]:
     """The logarithm of that of the measured input, for each kind of set."""
     bands, shift, scale = len(mean), np.array(own.mean), np.array(own.std)
     shift = shift if own.mean_image is None else np.mean(own.mean_image, (0, 1))
@@ -81,9 +90,13 @@ def _likelihoods(own: Preprocessing, kinds: tuple[_Images, ...], mean: np.ndarra
         if own.standardize:
             shift, scale = np.full(bands, colour.mean()), np.full(bands, spread * 0.85)
         brightness, cast, contrast = kind.spreads
-        covariance = ((0 if own.standardize else brightness**2) + cast**2 * np.eye(bands)) / np.outer(scale, scale)
+        covariance = ((0 if own.standardize else brightness**2) + cast**2 * np.eye(bands)) / np.outer(
+            scale, scale
+        )
         covariance += (_MEAN_ERROR * deviation) ** 2 * (np.eye(bands) + 4)
         missed = mean - (colour - shift) / scale
         expected = 1 if own.standardize else spread * np.mean(1 / scale)
-        distance = missed @ np.linalg.solve(covariance, missed) + (math.log(deviation / expected) / contrast) ** 2
+        distance = (
+            missed @ np.linalg.solve(covariance, missed) + (math.log(deviation / expected) / contrast) ** 2
+        )
         yield math.log(kind.share / contrast) - (distance + np.linalg.slogdet(covariance)[1]) / 2

@@ -40,7 +40,17 @@ _FOR_A_DIALECT, _FOR_A_PREFERENCE = 1.5, 3.0
 _OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
 """Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
 _TRIED = {
-    "activation": ("relu", "leaky_relu:0.01", "leaky_relu:0.1", "leaky_relu:0.2", "leaky_relu:0.3", "silu", "gelu", "elu", "tanh"),
+    "activation": (
+        "relu",
+        "leaky_relu:0.01",
+        "leaky_relu:0.1",
+        "leaky_relu:0.2",
+        "leaky_relu:0.3",
+        "silu",
+        "gelu",
+        "elu",
+        "tanh",
+    ),
     "stem_pool": ("none", "symmetric", "2x2", "unstrided"),
     "stride": ("v1.5", "v1"),
 }
@@ -72,7 +82,9 @@ class Question:
         network = self.networks[values.get(LAYOUT) or next(iter(self.networks))]
         suggested = {n: v for n, v in self.preferred.items() if choices.CHOICES[n].read(network.graph)}
         wiring = {name: value for name, value in values.items() if name in choices.CHOICES}
-        return dataclasses.replace(network, graph=choices.rewired(network.graph, {**suggested, **wiring, **self.given}))
+        return dataclasses.replace(
+            network, graph=choices.rewired(network.graph, {**suggested, **wiring, **self.given})
+        )
 
     def size(self, values: Mapping[str, str]) -> Size:
         """The input's."""
@@ -105,7 +117,9 @@ def answer(question: Question) -> Answer | None:
     asked = [graphs, str(question.preprocessing), question.given, question.preferred, sorted(question.open)]
     described = json.dumps([*asked, question.is_named]).encode()
     key = hashlib.sha256(_method() + described + own.weights.digest(question.networks.values())).hexdigest()
-    found = cache.kept(f"readings/{key[:32]}", lambda: json.dumps(vars(_Search(question, own).run())).encode())
+    found = cache.kept(
+        f"readings/{key[:32]}", lambda: json.dumps(vars(_Search(question, own).run())).encode()
+    )
     return Answer(**json.loads(found))
 
 
@@ -113,7 +127,10 @@ def answer(question: Question) -> Answer | None:
 def _method() -> bytes:
     """An answer is kept for as long as the code that gave it."""
     folders = (pathlib.Path(file).parent for file in (__file__, choices.__file__))
-    sources = [*(path for folder in folders for path in sorted(folder.glob("*.py"))), scaling.scalings.__file__]
+    sources = [
+        *(path for folder in folders for path in sorted(folder.glob("*.py"))),
+        scaling.scalings.__file__,
+    ]
     return hashlib.sha256(b"".join(pathlib.Path(path).read_bytes() for path in sources)).digest()
 
 
@@ -132,11 +149,15 @@ class _Search:
                 settled = {name} if self._improve(name) else settled | {name}
         seen = list(self._norms(self._values))
         misfit, gross = (bench.misfit(seen, *limits) for limits in (_MISFIT, _GROSS_MISFIT))
-        if misfit and self._question.is_named:  # Stale statistics are no reason to leave a convention.
+        # Stale statistics are no reason to leave a dialect's convention.
+        if misfit and self._question.is_named and not bench.misfit(self._norms({}), *_GROSS_MISFIT):
             self._values, self._clear = {}, {}
         if "mean" in self._question.open:
             network, size = self._question.network(self._values), self._question.size(self._values)
-            usual, images = self._question.preprocessing.replace(size=size), self._bench.meter(network, size).images
+            usual, images = (
+                self._question.preprocessing.replace(size=size),
+                self._bench.meter(network, size).images,
+            )
             name, self._clear["mean"] = scaling.choose(usual, images, network.graph.classes)
             self._values |= {"mean": name} if name else {}
         clear = [name for name, is_clear in self._clear.items() if is_clear]
@@ -155,7 +176,9 @@ class _Search:
                 self._question.network(values).graph.shapes(self._question.size(values))
             except JaxresError:  # The network cannot be made so, or is too deep for such images.
                 continue
-            found = bench.gain(self._norms(self._values), self._norms(values), needed, 0.5 * (name not in _OF_SCALE))
+            found = bench.gain(
+                self._norms(self._values), self._norms(values), needed, 0.5 * (name not in _OF_SCALE)
+            )
             if found > needed:
                 self._values = values
             elif found:
@@ -173,7 +196,11 @@ class _Search:
             usual, *others = question.networks
         elif name == SIZE:
             usual, others = str(max(question.preprocessing.size)), [str(side) for side in _SIDES]
-            others = [side for side in others if not 0.55 < int(side) / int(usual) < 1.8 and int(side) <= 4 * int(usual)]
+            others = [
+                side
+                for side in others
+                if not 0.55 < int(side) / int(usual) < 1.8 and int(side) <= 4 * int(usual)
+            ]
         else:
             base = question.network({key: rest[key] for key in rest.keys() & {LAYOUT}}).graph
             usual = choices.CHOICES[name].read(base) or ""

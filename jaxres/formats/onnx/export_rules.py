@@ -173,7 +173,9 @@ def _blur_pool(layer: layers.BlurPool, at: Site) -> str:
     channels = at.shapes[0][-1]
     kernel = np.broadcast_to(np.outer([1, 2, 1], [1, 2, 1]) / 16, (channels, 1, 3, 3))
     mirrored = at.op("Pad", at.x, [0, 0, 1, 1] * 2, mode="reflect")
-    return at.op("Conv", mirrored, kernel, kernel_shape=[3, 3], strides=window.pair(layer.stride), group=channels)
+    return at.op(
+        "Conv", mirrored, kernel, kernel_shape=[3, 3], strides=window.pair(layer.stride), group=channels
+    )
 
 
 @rule(layers.BinPool)

@@ -55,7 +55,10 @@ def parses(stem: Stored, layers: Sequence[Stored]) -> list[list[Unit]]:
     found = [_parse(stem, row, sizes, is_late) for row in rows for is_late in (True, False)]
     least, kept = min(cost for cost, _ in found), list[list[Unit]]()
     for cost, units in found:
-        if cost <= least + 1e-6 and (whole := _with_gates(_with_projections(units, convs), gates)) not in kept:
+        if (
+            cost <= least + 1e-6
+            and (whole := _with_gates(_with_projections(units, convs), gates)) not in kept
+        ):
             kept.append(whole)
     return kept
 

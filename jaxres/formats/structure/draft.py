@@ -39,7 +39,9 @@ class Draft:
         """A convolution of a map of this width."""
         height, across = stored.tensors["kernel"].shape[:2]
         kernel, groups = height if height == across else (height, across), width // stored.inputs
-        layer = layers.Conv(stored.outputs, kernel, stride, self.padding, 1, groups, "bias" in stored.tensors, parent=None)
+        layer = layers.Conv(
+            stored.outputs, kernel, stride, self.padding, 1, groups, "bias" in stored.tensors, parent=None
+        )
         return self.add(name, layer, x, stored=stored)
 
     def dense(self, name: str, x: str, stored: Stored) -> str:

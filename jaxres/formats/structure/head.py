@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxres import layers
 from jaxres.formats.structure.draft import Draft
-from jaxres.formats.structure.stored import Stored
+from jaxres.formats.structure.stored import Stored, common
 
 _OTHER_PURPOSE = re.compile(
     r"proj|predictor|encoder_[qk]|encoder\.fc|contrast|prototype|classy|roi_|rpn|bbox|aux|(?<![a-z])ema(?![a-z])",
@@ -32,6 +32,11 @@ class Head:
     def last(self) -> Stored:
         """The layer that gives the logits."""
         return next(layer for layer in reversed(self.chain) if layer.kind != "norm")
+
+    def is_whole(self, left: Sequence[Stored]) -> bool:
+        """Whether the module that holds it has nothing else, such as a layer norm, that it would need."""
+        around = common(self.chain) if len(self.chain) > 1 else self.chain[0].path[:-1]
+        return not any(own.kind == "other" and "scale" in own.tensors for own in left if own.is_under(around))
 
 
 def find(width: int, left: Sequence[Stored]) -> list[Head]:
@@ -79,7 +84,9 @@ def draw(draft: Draft, x: str, head: Head | None, channels_first: bool, maximum:
     """Adds the pool and the head after a map. All but the last dense layer are the `neck`."""
     cells = head.cells if head else 1
     if cells == 0:
-        pools = [draft.add(f"pool/{n}", layers.GlobalPool(n == "max", parent=None), x) for n in ("max", "mean")]
+        pools = [
+            draft.add(f"pool/{n}", layers.GlobalPool(n == "max", parent=None), x) for n in ("max", "mean")
+        ]
         x = draft.add("pool/concat", layers.Concat(parent=None), *pools)
     elif cells > 1:
         x = draft.add("pool/cells", layers.BinPool(cells, parent=None), x)

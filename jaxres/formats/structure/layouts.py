@@ -57,9 +57,12 @@ def networks(file: TensorFile, prefix: str | None) -> dict[str, Network]:
             break
     if not layouts:
         raise NoResNetError(min(problems, key=len, default="its batch norms do not fit its convolutions"))
-    telling = [i == 0 or len(set(words)) > 1 for i, words in enumerate(zip(*(o.words for o in layouts), strict=True))]
+    telling = [
+        i == 0 or len(set(words)) > 1 for i, words in enumerate(zip(*(o.words for o in layouts), strict=True))
+    ]
     return {
-        ",".join(itertools.compress(layout.words, telling)): _network(file, layout, assumed) for layout in layouts
+        ",".join(itertools.compress(layout.words, telling)): _network(file, layout, assumed)
+        for layout in layouts
     }
 
 
@@ -76,7 +79,9 @@ def _one_network(every: list[Stored], prefix: str | None) -> tuple[list[Stored],
     if not stems:
         raise NoResNetError("it has no convolutions" + (f" under '{prefix}'" if prefix else ""))
     depth = len(stored.common(stems)) + 1
-    places = {stem.path[:depth]: stem for stem in reversed(stems) if len(stems) > 1 and len(stem.path) > depth}
+    places = {
+        stem.path[:depth]: stem for stem in reversed(stems) if len(stems) > 1 and len(stem.path) > depth
+    }
     if len(places) < 2:
         return [stems[0], *(layer for layer in every if layer is not stems[0])], {}
     chosen, *others = sorted(reversed(places), key=lambda path: bool(AVERAGE.search(".".join(path))))
@@ -97,10 +102,17 @@ def _layouts(own: list[Stored]) -> Iterator[_Layout]:
             is_widened = any(_is_transition(units, unit) for unit in units)
             for placing in norms.placings(units, used, own):
                 left = [x for x in own if x not in body and (x.kind != "norm" or x in placing.left)]
-                heads = head.find(units[-1].outputs, [x for x in left if not _block_of(x, units)])
+                outside = [layer for layer in left if not _block_of(layer, units)]
+                heads = [found for found in head.find(units[-1].outputs, outside) if found.is_whole(outside)]
                 transitions = ["pooled", "strided", "unshrunk"] if is_widened else ["pooled"]
                 for transition, found in itertools.product(transitions, heads[:3] or [None]):
-                    words = (*placing.words, spare, transition, f"head-{found and found.last}", f"parse-{number}")
+                    words = (
+                        *placing.words,
+                        spare,
+                        transition,
+                        f"head-{found and found.last}",
+                        f"parse-{number}",
+                    )
                     yield _Layout(words, units, placing, transition, found)
 
 
@@ -115,7 +127,11 @@ def _with_and_without_spares(units: list[Unit]) -> dict[str, list[Unit]]:
     """Some code makes a projection for every block, and uses it only where the shape changes."""
     spare = [unit for unit in units if unit.projection and unit.inputs == unit.outputs]
     first = next(unit for unit in units if unit.is_block)
-    unused = {"spares-unused": spare, "spares-used": [], "first-spare-used": [u for u in spare if u is not first]}
+    unused = {
+        "spares-unused": spare,
+        "spares-used": [],
+        "first-spare-used": [u for u in spare if u is not first],
+    }
     if any(unit.is_block and not unit.projection for unit in units):
         unused = {"spares-used": [], **unused}
     return {
@@ -152,7 +168,9 @@ def _unexplained(layout: _Layout, own: list[Stored]) -> str:
             is_spare = any(layer.inputs == layer.outputs == unit.outputs for unit in layout.units)
             is_strange = not (is_spare and (block or layer.size == 1)) and bool(block or not layout.head)
         else:
-            is_strange = bool(block) or (layer.kind == "other" and "scale" in layer.tensors and not layout.head)
+            is_strange = bool(block) or (
+                layer.kind == "other" and "scale" in layer.tensors and not layout.head
+            )
         strangers += [str(layer)] * is_strange
     return f"a ResNet has no place for its {some(strangers, 3)}" if strangers else ""
 
@@ -186,7 +204,9 @@ def _network(file: TensorFile, layout: _Layout, assumed: dict[str, str]) -> Netw
     usual = Preprocessing((side, side), crop=0.875 if is_large else 1.0)
     usual = usual.replace(mean=(0.0,) * 3, std=(255.0,) * 3) if file.format == "keras" else usual
     graph = net.graph("logits" if layout.head else "features")
-    conventions = Conventions({}, usual.for_bands(stem[0].inputs), imagenet=is_large, assumed={**assumed, "mean": ""})
+    conventions = Conventions(
+        {}, usual.for_bands(stem[0].inputs), imagenet=is_large, assumed={**assumed, "mean": ""}
+    )
     taken = set(net.origins.values())
     others = [name for name in file.entries if name not in taken]
     tensors = assemble.check(graph, net.tensors, (side, side))
@@ -237,20 +257,36 @@ def _block(net: Draft, x: str, path: str, unit: Unit, layout: _Layout, stride: i
         x = net.conv(f"{path}/shortcut/conv", x if before else y, own, width, stride)
         x = net.norm(f"{path}/shortcut/norm", x, placed.get((own, "after")))
     elif extra := unit.outputs - width:
-        x = net.add(f"{path}/shortcut/subsample", layers.Subsample(stride, parent=None), x) if stride > 1 else x
-        x = net.add(f"{path}/shortcut/pad", layers.Pad(channels=(extra // 2, extra - extra // 2), parent=None), x)
+        x = (
+            net.add(f"{path}/shortcut/subsample", layers.Subsample(stride, parent=None), x)
+            if stride > 1
+            else x
+        )
+        x = net.add(
+            f"{path}/shortcut/pad", layers.Pad(channels=(extra // 2, extra - extra // 2), parent=None), x
+        )
 
     strided = next(conv for conv in unit.convs if conv.size > 1)
     for number, conv in enumerate(unit.convs, start=1):
-        y, width = net.conv(f"{path}/conv{number}", y, conv, width, stride if conv is strided else 1), conv.outputs
+        y, width = (
+            net.conv(f"{path}/conv{number}", y, conv, width, stride if conv is strided else 1),
+            conv.outputs,
+        )
         norm = placed.get((conv, "after") if is_post or number == last else (unit.convs[number], "before"))
         if number < last:
             y = activated(y, norm, number + (not is_post))
         else:
             y = net.norm(f"{path}/norm{number + (not is_post)}", y, norm)
     if unit.gate:
-        gate = net.dense(f"{path}/se/reduce", net.add(f"{path}/se/pool", layers.GlobalPool(parent=None), y), unit.gate[0])
+        gate = net.dense(
+            f"{path}/se/reduce", net.add(f"{path}/se/pool", layers.GlobalPool(parent=None), y), unit.gate[0]
+        )
         gate = net.dense(f"{path}/se/expand", net.act(f"{path}/se/act", gate), unit.gate[1])
-        y = net.add(f"{path}/se/multiply", layers.Multiply(parent=None), y, net.act(f"{path}/se/gate", gate, "sigmoid"))
+        y = net.add(
+            f"{path}/se/multiply",
+            layers.Multiply(parent=None),
+            y,
+            net.act(f"{path}/se/gate", gate, "sigmoid"),
+        )
     y = net.add(f"{path}/add", layers.Add(parent=None), y, x)
     return net.act(f"{path}/out", y) if is_post else y

@@ -125,7 +125,9 @@ def _has_outputs_first(file: TensorFile, entries: Iterable[Entry]) -> bool:
     return votes > 0 if votes else file.outputs_first
 
 
-def _by_position(path: Path, names: list[str], entries: dict[str, Entry]) -> Iterator[tuple[Path, dict[str, str]]]:
+def _by_position(
+    path: Path, names: list[str], entries: dict[str, Entry]
+) -> Iterator[tuple[Path, dict[str, str]]]:
     """Tensors that are only numbered follow each other as kernel and bias, or scale, bias, mean and variance."""
     ordered = sorted(names, key=paths.natural_order) if _is_sorted(names) else names
     waiting, found = collections.deque(name for name in ordered if entries[name].shape), []
@@ -161,7 +163,11 @@ def _stored(path: Path, names: dict[str, str], entries: dict[str, Entry], output
     tensors = {leaf: entries[name] for leaf, name in names.items()}
     kernel = tensors.get("weight")
     is_flat = kernel is not None and len(squeezed(kernel.shape)) <= 1
-    is_kernel = kernel and len(kernel.shape) in (2, 4) and not (is_flat and len(kernel.shape) == 4 and "mean" in names)
+    is_kernel = (
+        kernel
+        and len(kernel.shape) in (2, 4)
+        and not (is_flat and len(kernel.shape) == 4 and "mean" in names)
+    )
     leaves = {leaf: ("kernel" if is_kernel else "scale") if leaf == "weight" else leaf for leaf in names}
     named = {leaves[leaf]: name for leaf, name in names.items()}
     found = {leaves[leaf]: own.reshaped((math.prod(own.shape),)) for leaf, own in tensors.items()}
@@ -171,5 +177,7 @@ def _stored(path: Path, names: dict[str, str], entries: dict[str, Entry], output
         fits = names.keys() <= {"weight", "bias"} and len({own.shape[-1] for own in found.values()}) == 1
         return Stored(path, ("conv" if len(axes) == 4 else "dense") if fits else "other", named, found)
     is_vector = all(len(squeezed(own.shape)) <= 1 and own.shape for own in tensors.values())
-    is_norm = is_vector and {"mean", "var"} <= names.keys() and len({own.shape for own in found.values()}) == 1
+    is_norm = (
+        is_vector and {"mean", "var"} <= names.keys() and len({own.shape for own in found.values()}) == 1
+    )
     return Stored(path, "norm" if is_norm else "other", named, found)

@@ -39,11 +39,18 @@ def suggested(network: Network, modules: Modules) -> dict[str, str]:
     """The choices that modules without weights show. The code may have made one and never called it."""
     owners, names = _owners(network), list(modules)
     blocks = parts.blocks(network.graph)
-    marks = [owners.get(name, "") for name in ("stem/conv", blocks[0].convs[0].name, blocks[-1].convs[-1].name)] if blocks else [""]
+    marks = (
+        [owners.get(name, "") for name in ("stem/conv", blocks[0].convs[0].name, blocks[-1].convs[-1].name)]
+        if blocks
+        else [""]
+    )
     if not set(marks) <= modules.keys():
         return {}
     stem, first, last = map(names.index, marks)
-    head = min((names.index(own) for n, own in owners.items() if n.startswith(("neck/", "head")) and own in modules), default=len(names))
+    head = min(
+        (names.index(own) for n, own in owners.items() if n.startswith(("neck/", "head")) and own in modules),
+        default=len(names),
+    )
     body = [modules[name] for name in names[stem : max(head, last)]]
     if unknown := next((module for module in body if module.kind in _UNKNOWN), None):
         raise JaxresError(f"it has a {unknown.kind}, which jaxres lacks")
@@ -61,7 +68,10 @@ def suggested(network: Network, modules: Modules) -> dict[str, str]:
 
 def _owners(network: Network) -> dict[str, str]:
     """The module of each layer that has weights."""
-    return {key.partition("/")[2].rpartition("/")[0]: name.rpartition(".")[0] for key, name in network.origins.items()}
+    return {
+        key.partition("/")[2].rpartition("/")[0]: name.rpartition(".")[0]
+        for key, name in network.origins.items()
+    }
 
 
 def _pair(value: Any) -> window.Pair:
@@ -95,7 +105,9 @@ def _activation(module: Module) -> str | None:
 def _stem_pool(own: Mapping[str, Any]) -> dict[str, str]:
     geometry = tuple(_pair(own.get(name, 0)) for name in ("kernel_size", "stride", "padding"))
     unpadded = "ceil" if own.get("ceil_mode") else "valid"
-    name = {(3, 2, 1): "symmetric", (3, 2, 0): unpadded, (2, 2, 0): "2x2", (3, 1, 1): "unstrided"}.get(geometry)  # type: ignore[arg-type]
+    name = {(3, 2, 1): "symmetric", (3, 2, 0): unpadded, (2, 2, 0): "2x2", (3, 1, 1): "unstrided"}.get(
+        geometry
+    )  # type: ignore[arg-type]
     return {"stem_pool": name} if name else {}
 
 
@@ -106,14 +118,23 @@ def _with_neck(graph: Graph, owners: Mapping[str, str], modules: Modules) -> Gra
     for number, (before, after) in enumerate(zip(dense, dense[1:], strict=False), start=1):
         parents = {owners[name].rpartition(".")[0] for name in (before, after)}
         parent = modules.get(parents.pop())
-        if parents or not parent or parent.kind != "Sequential" or not {owners[before], owners[after]} <= modules.keys():
+        if (
+            parents
+            or not parent
+            or parent.kind != "Sequential"
+            or not {owners[before], owners[after]} <= modules.keys()
+        ):
             continue
         between = [modules[name] for name in names[names.index(owners[before]) : names.index(owners[after])]]
         graph, source = editing.without(graph, [f"neck/act{number}"]), before
         for module in between:
             if module.kind in _UNKNOWN:
                 raise JaxresError(f"its head has a {module.kind}, which jaxres lacks")
-            source = f"neck/norm{number}" if module.kind.startswith("BatchNorm") and f"neck/norm{number}" in owners else source
+            source = (
+                f"neck/norm{number}"
+                if module.kind.startswith("BatchNorm") and f"neck/norm{number}" in owners
+                else source
+            )
             if found := _activation(module) or ("sigmoid" if module.kind == "Sigmoid" else None):
                 kind, _, slope = found.partition(":")
                 layer = layers.Activation(kind, float(slope or 0.01), parent=None)

@@ -9,7 +9,16 @@ from jaxres.formats.torch.pickles import Inert
 from jaxres.formats.torch.plain_data import fields
 
 _DEEPEST, _MOST, _AROUND, _LONGEST_NAME = 32, 20_000, 3, 1000
-_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "padding_mode", "ceil_mode", "eps", "negative_slope")
+_SETTINGS = (
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "padding_mode",
+    "ceil_mode",
+    "eps",
+    "negative_slope",
+)
 
 
 def described(root: Any) -> dict[str, Module]:
@@ -33,4 +42,6 @@ def _walk(node: Any, name: str, depth: int, around: int) -> Iterator[tuple[str, 
 
 def _is_plain(value: Any) -> bool:
     items = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
-    return all(isinstance(item, str) or (isinstance(item, int | float) and 0 <= item < 1000) for item in items)
+    return all(
+        isinstance(item, str) or (isinstance(item, int | float) and 0 <= item < 1000) for item in items
+    )

@@ -9,7 +9,7 @@ from jaxres import files
 from jaxres.errors import JaxresError
 from jaxres.formats.common import shards, streams
 from jaxres.formats.common.reading import Probe, TensorFile
-from jaxres.formats.torch import containers, plain_pickle, statements, tensors
+from jaxres.formats.torch import containers, modules, plain_pickle, statements, tensors
 from jaxres.formats.torch.pickles import Inert
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -64,7 +64,9 @@ def _read_file(path: files.Path) -> TensorFile:
     guarded = streams.parsing(path, kind)
     entries = {name: dataclasses.replace(entry, read=guarded(entry.read)) for name, entry in found.items()}
     file = TensorFile(kind.lower(), entries, outputs_first, config=_timm_config(contents.root))
-    return dataclasses.replace(file, stated=statements.stated(contents.root))
+    return dataclasses.replace(
+        file, stated=statements.stated(contents.root), modules=modules.described(contents.root)
+    )
 
 
 def _timm_config(root: Any) -> dict[str, Any]:

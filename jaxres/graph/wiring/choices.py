@@ -15,8 +15,7 @@ from jaxres.layers.elementwise import ACTIVATIONS
 
 _USUAL_ACTIVATIONS = ("relu", "leaky_relu:0.1", "leaky_relu:0.2", "leaky_relu:0.3", "silu", "gelu", "elu")
 _NUMBER = r"\d*\.?\d+(e-?\d+)?"
-FLAGS = ("stride", "activation", "shortcut", "stem_pool", "output_stride")
-"""The choices that have a hint of their own. `--wiring` takes the others."""
+FLAGS = settings.WIRING_FLAGS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,11 +87,18 @@ def _setting(kinds: Any, name: str, convert: Callable[[str], Any], words: Sequen
     def read(graph: Graph) -> str | None:
         return " and ".join(sorted({str(getattr(node.layer, name)) for node in nodes(graph)})) or None
 
-    return [read, lambda graph, value: graph.with_nodes(*(n.changed(**{name: convert(value)}) for n in nodes(graph)))]
+    return [
+        read,
+        lambda graph, value: graph.with_nodes(*(n.changed(**{name: convert(value)}) for n in nodes(graph))),
+    ]
 
 
 def _pool(graph: Graph) -> str | None:
-    found = [graph.by_name.get(name) for name in graph.by_name["pool/concat"].inputs] if "pool/concat" in graph.by_name else [graph.by_name.get("pool")]
+    found = (
+        [graph.by_name.get(name) for name in graph.by_name["pool/concat"].inputs]
+        if "pool/concat" in graph.by_name
+        else [graph.by_name.get("pool")]
+    )
     pools = [node.layer for node in found if node and isinstance(node.layer, layers.GlobalPool)]
     return "_".join("max" if pool.maximum else "mean" for pool in pools) or None
 
@@ -103,7 +109,9 @@ def _pools(graph: Graph) -> tuple[str, ...]:
 
 def _with_pool(graph: Graph, value: str) -> Graph:
     if both := graph.by_name.get("pool/concat"):
-        return graph.with_nodes(dataclasses.replace(both, inputs=tuple(f"pool/{n}" for n in value.split("_"))))
+        return graph.with_nodes(
+            dataclasses.replace(both, inputs=tuple(f"pool/{n}" for n in value.split("_")))
+        )
     return graph.with_nodes(graph.by_name["pool"].changed(maximum=value == "max"))
 
 
@@ -119,23 +127,46 @@ def _of_sources(phrase: str, which: str) -> Choice:
 
 # In the order in which they are written: those that remove a sum or move a stride out of its layer come last.
 CHOICES: Mapping[str, Choice] = {
-    "stem_stride": Choice("the stem's stride is {}", strides.stem_stride, strides.with_stem_stride, ("1", "2")),
-    "stem_pool": Choice("the stem's max pool is {}", strides.stem_pool, strides.with_stem_pool, strides.STEM_POOLS),
-    "stem_activation": Choice("the stem's activation is {}", _stem_activation, _with_stem_activation, ("on", "off")),
+    "stem_stride": Choice(
+        "the stem's stride is {}", strides.stem_stride, strides.with_stem_stride, ("1", "2")
+    ),
+    "stem_pool": Choice(
+        "the stem's max pool is {}", strides.stem_pool, strides.with_stem_pool, strides.STEM_POOLS
+    ),
+    "stem_activation": Choice(
+        "the stem's activation is {}", _stem_activation, _with_stem_activation, ("on", "off")
+    ),
     "strides": Choice("the stages' strides are {}", strides.of_stages, strides.with_stages, (), r"\d(-\d)*"),
-    "stride": Choice("strides are placed as in {}", strides.position, strides.with_position, ("v1", "v1.5", "end")),
-    "output_stride": Choice("the output stride is {}", strides.output_stride, strides.with_output_stride, (), r"[1-9]\d{0,3}"),
+    "stride": Choice(
+        "strides are placed as in {}", strides.position, strides.with_position, ("v1", "v1.5", "end")
+    ),
+    "output_stride": Choice(
+        "the output stride is {}", strides.output_stride, strides.with_output_stride, (), r"[1-9]\d{0,3}"
+    ),
     "first_shortcut_input": _of_sources("the first shortcut reads", "first"),
     "shortcut_input": _of_sources("shortcuts that change the shape read", "changing"),
     "identity_input": _of_sources("shortcuts that keep the shape read", "other"),
-    "shrink": Choice("stages shrink the map by {}", strides.shrinking, strides.with_shrinking, ("stride", "max_pool", "blur", "average")),
+    "shrink": Choice(
+        "stages shrink the map by {}",
+        strides.shrinking,
+        strides.with_shrinking,
+        ("stride", "max_pool", "blur", "average"),
+    ),
     "block_end": Choice("blocks end in {}", shortcuts.end, shortcuts.with_end, shortcuts.ends),
-    "shortcut": Choice("shortcuts that change the shape are {}", shortcuts.kind, shortcuts.with_kind, shortcuts.kinds),
+    "shortcut": Choice(
+        "shortcuts that change the shape are {}", shortcuts.kind, shortcuts.with_kind, shortcuts.kinds
+    ),
     "activation": _of_activations("the activation is {}", in_head=False),
     "head_activation": _of_activations("the head's activation is {}", in_head=True),
     "pool": Choice("the last pool takes the {}", _pool, _with_pool, _pools),
-    "padding": Choice("the padding is {}", *_setting(layers.Conv, "padding", str, ("symmetric", "same")), ("symmetric", "same")),
-    "epsilon": Choice("batch norm's epsilon is {}", *_setting(layers.BatchNorm, "epsilon", float), (), _NUMBER),
+    "padding": Choice(
+        "the padding is {}",
+        *_setting(layers.Conv, "padding", str, ("symmetric", "same")),
+        ("symmetric", "same"),
+    ),
+    "epsilon": Choice(
+        "batch norm's epsilon is {}", *_setting(layers.BatchNorm, "epsilon", float), (), _NUMBER
+    ),
 }
 
 
@@ -147,15 +178,22 @@ def flag(name: str, value: str = "VALUE") -> str:
 def rewired(graph: Graph, values: Mapping[str, str]) -> Graph:
     """The graph with these values of its choices."""
     for name in values.keys() - CHOICES.keys():
-        raise JaxresError(f"--wiring has no choice '{name}'.{suggestion(name, CHOICES)} It has {', '.join(CHOICES)}.")
+        raise JaxresError(
+            f"--wiring has no choice '{name}'.{suggestion(name, CHOICES)} It has {', '.join(CHOICES)}."
+        )
     for name, choice in CHOICES.items():
         if name not in values or (present := choice.read(graph)) == (value := values[name]):
             continue
-        shown, usual = f"{settings.flag(name)} {value}" if name in FLAGS else flag(name, value), choice.usual(graph)
+        shown, usual = (
+            f"{settings.flag(name)} {value}" if name in FLAGS else flag(name, value),
+            choice.usual(graph),
+        )
         if present is None or not (usual or choice.pattern):
             paths = "" if parts.blocks(graph) else ", which has no ResNet's blocks"
             raise JaxresError(f"{shown} does not apply to this network{paths}. Leave it out.")
         if value not in usual and not (choice.pattern and re.fullmatch(choice.pattern, value)):
-            raise JaxresError(f"{shown} does not fit this network. Give {' or '.join(usual) or f'one like {present}'}.")
+            raise JaxresError(
+                f"{shown} does not fit this network. Give {' or '.join(usual) or f'one like {present}'}."
+            )
         graph = choice.write(graph, value)
     return graph

@@ -12,23 +12,32 @@ from jaxres.graph.wiring.parts import Block
 _SHRINKERS = (layers.Subsample, layers.AvgPool, layers.MaxPool)
 _SHRINKS = ("", "pool_", "max_")
 PROJECTED = tuple(f"{shrink}conv" for shrink in _SHRINKS)
-WEIGHTLESS = (*(shrink + way for way in ("pad", "pad_end", "pad_front", "repeat") for shrink in _SHRINKS), "none")
+WEIGHTLESS = (
+    *(shrink + way for way in ("pad", "pad_end", "pad_front", "repeat") for shrink in _SHRINKS),
+    "none",
+)
 ENDS = ("sum_act", "act_sum", "act_sum_act", "sum", "sum_norm_act", "plain")
 
 
 def _changing(graph: Graph) -> list[Block]:
     """The blocks whose shortcut shrinks the map, or widens it without weights."""
-    return [own for own in parts.blocks(graph) if own.stride > 1 or own.of_shortcut(layers.Pad, layers.Concat)]
+    return [
+        own for own in parts.blocks(graph) if own.stride > 1 or own.of_shortcut(layers.Pad, layers.Concat)
+    ]
 
 
 def kind(graph: Graph) -> str | None:
     """That of the last shortcut that changes the shape."""
     if not (changing := _changing(graph)):
         return None
-    block = next((own for own in changing[::-1] if own.of_shortcut(layers.Conv, layers.Pad, layers.Concat)), None)
+    block = next(
+        (own for own in changing[::-1] if own.of_shortcut(layers.Conv, layers.Pad, layers.Concat)), None
+    )
     if block is None:
         return None
-    shrink = "pool_" * bool(block.of_shortcut(layers.AvgPool)) or "max_" * bool(block.of_shortcut(layers.MaxPool))
+    shrink = "pool_" * bool(block.of_shortcut(layers.AvgPool)) or "max_" * bool(
+        block.of_shortcut(layers.MaxPool)
+    )
     if block.of_shortcut(layers.Conv, layers.Concat):
         return shrink + ("conv" if block.of_shortcut(layers.Conv) else "repeat")
     before, after = block.of_shortcut(layers.Pad)[-1].layer.settings()["channels"]
@@ -76,7 +85,9 @@ def _widened(graph: Graph, block: Block, way: str) -> Graph:
     if way == "repeat":
         if wide % narrow:
             raise JaxresError(f"The {narrow} channels of {block.path} cannot be repeated to {wide}.")
-        return graph.with_nodes(dataclasses.replace(node, layer=layers.Concat(parent=None), inputs=source * (wide // narrow)))
+        return graph.with_nodes(
+            dataclasses.replace(node, layer=layers.Concat(parent=None), inputs=source * (wide // narrow))
+        )
     before = {"pad": extra // 2, "pad_end": 0, "pad_front": extra}[way]
     layer = layers.Pad(channels=(before, extra - before), parent=None)
     return graph.with_nodes(dataclasses.replace(node, layer=layer, inputs=source))
@@ -122,11 +133,19 @@ def with_source(which: str, graph: Graph, value: str) -> Graph:
 def end(graph: Graph) -> str | None:
     """The order of the last steps of blocks that normalise after their convolutions."""
     block = next(iter(parts.blocks(graph)), None)
-    if not block or _pre_activated(graph) or graph.by_name[block.convs[0].inputs[0]].name.startswith(f"{block.path}/norm"):
+    if (
+        not block
+        or _pre_activated(graph)
+        or graph.by_name[block.convs[0].inputs[0]].name.startswith(f"{block.path}/norm")
+    ):
         return None
     before = "act_" * isinstance(graph.by_name[block.branch].layer, layers.Activation)
     after = [type(node.layer) for node in graph.readers(block.add)]
-    return before + "sum" + ("_norm_act" if after == [layers.BatchNorm] else "_act" * (f"{block.path}/out" in graph.by_name))
+    return (
+        before
+        + "sum"
+        + ("_norm_act" if after == [layers.BatchNorm] else "_act" * (f"{block.path}/out" in graph.by_name))
+    )
 
 
 def ends(graph: Graph) -> tuple[str, ...]:
@@ -149,6 +168,8 @@ def with_end(graph: Graph, value: str) -> Graph:
             graph = editing.inserted(editing.without(graph, [norm.name]), norm.name, norm.layer, block.add)
         elif out:
             if value.startswith("act"):
-                graph = editing.inserted(graph, f"{block.path}/act{len(block.convs)}", out.layer, block.branch)
+                graph = editing.inserted(
+                    graph, f"{block.path}/act{len(block.convs)}", out.layer, block.branch
+                )
             graph = graph if value.endswith("act") else editing.without(graph, [out.name])
     return graph

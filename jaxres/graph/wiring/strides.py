@@ -55,7 +55,9 @@ def with_stages(graph: Graph, value: str) -> Graph:
     every, given = parts.blocks(graph), value.split("-")
     stages = list(dict.fromkeys(block.stage for block in every))
     if len(given) != len(stages) or not set(given) <= {"1", "2"}:
-        raise JaxresError(f"The strides need a 1 or a 2 for each stage, as in {of_stages(graph)}, not '{value}'.")
+        raise JaxresError(
+            f"The strides need a 1 or a 2 for each stage, as in {of_stages(graph)}, not '{value}'."
+        )
     strides = [int(given[stages.index(b.stage)]) if b.path.endswith("/block0") else 1 for b in every]
     return _with_strides(graph, strides, "v1" if position(graph) == "v1" else "v1.5")
 
@@ -87,7 +89,11 @@ def with_shrinking(graph: Graph, value: str) -> Graph:
     if value == "max_pool":
         graph = _with_strides(graph, [1] * len(every), "v1.5")
         for block in (own for own in every if own.stride > 1):
-            first = graph.by_name.get(f"{block.path}/norm1") if block.convs[0].inputs[0].startswith(block.path) else None
+            first = (
+                graph.by_name.get(f"{block.path}/norm1")
+                if block.convs[0].inputs[0].startswith(block.path)
+                else None
+            )
             source = (first or graph.by_name[block.convs[0].name]).inputs[0]
             graph = editing.inserted(graph, f"{block.path}/entry/pool", _POOLS["2x2"], source)
         return graph
@@ -95,15 +101,23 @@ def with_shrinking(graph: Graph, value: str) -> Graph:
         strided = next(conv for conv in block.convs if stride_of(conv) > 1)
         after = block.convs[min(block.convs.index(strided) + 1, len(block.convs) - 1)]
         graph = graph.with_nodes(graph.by_name[strided.name].changed(stride=1))
-        graph = editing.inserted(graph, f"{block.path}/{value}", _SMOOTHERS[value], after.inputs[0], after.name)
+        graph = editing.inserted(
+            graph, f"{block.path}/{value}", _SMOOTHERS[value], after.inputs[0], after.name
+        )
     if pool := graph.by_name.get("stem/pool"):
-        graph = editing.inserted(graph.with_nodes(pool.changed(stride=1)), f"stem/{value}", _SMOOTHERS[value], pool.name)
+        graph = editing.inserted(
+            graph.with_nodes(pool.changed(stride=1)), f"stem/{value}", _SMOOTHERS[value], pool.name
+        )
         graph = editing.without(graph, [pool.name] * (value == "average"))
     return graph
 
 
 def _stem(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.name.startswith("stem/")] if "stem/conv" in graph.by_name else []
+    return (
+        [node for node in graph.nodes if node.name.startswith("stem/")]
+        if "stem/conv" in graph.by_name
+        else []
+    )
 
 
 def stem_pool(graph: Graph) -> str | None:
@@ -122,8 +136,14 @@ def with_stem_pool(graph: Graph, value: str) -> Graph:
     old = ["stem/pool"] + list(graph.by_name["stem/pool"].inputs if stem_pool(graph) == "zeros" else ())
     graph = editing.without(graph, old)
     if value == "zeros":
-        graph = editing.inserted(graph, "stem/pad", layers.Pad((1, 1), (1, 1), parent=None), _stem(graph)[-1].name)
-    return editing.inserted(graph, "stem/pool", _POOLS[value], _stem(graph)[-1].name) if value in _POOLS else graph
+        graph = editing.inserted(
+            graph, "stem/pad", layers.Pad((1, 1), (1, 1), parent=None), _stem(graph)[-1].name
+        )
+    return (
+        editing.inserted(graph, "stem/pool", _POOLS[value], _stem(graph)[-1].name)
+        if value in _POOLS
+        else graph
+    )
 
 
 def stem_stride(graph: Graph) -> str | None:
