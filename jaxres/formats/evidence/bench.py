@@ -14,7 +14,8 @@ from jaxres.graph.graph import IMAGE
 
 Size = tuple[int, int]
 _FIRST_NORMS, _LEAST_AGREEMENT = 6, 4.5
-_MACS, _MOST_MACS, _MOST_IMAGES, _LARGEST_SIDE = 4e9, 3e10, 40, 320
+_MACS, _PIXELS, _MOST_IMAGES = 3e9, 2**15, 32
+_MOST_MACS, _LARGEST_SIDE = 3e10, 320
 _FLOORS = np.array([0.002, 0.03, 0.05])
 """Below these, the gap of the means and those of the variances are the images' doing."""
 _HOPELESS, _PATIENCE, _PROMISING = 4.0, 12, 0.12
@@ -27,7 +28,7 @@ class Bench:
     def __init__(self) -> None:
         self.weights = Weights()
         self._probes: dict[Size, Meter] = {}
-        self._images: dict[object, np.ndarray] = {}
+        self._numbers: np.ndarray | None = None
         self._meters: dict[object, Meter] = {}
         self._counts: dict[Size, int] = {}
 
@@ -43,12 +44,15 @@ class Bench:
         """The one whose images are fitted to this network's stem."""
         size, bands = _limited(size), network.graph.inputs[IMAGE][-1]
         key = size, tuple(seen.key for seen in inputs.first_norms(self._probe(network, size), network))
-        if key not in self._images:
-            least = 6 if min(size) > 100 else 12
-            count = np.clip(_MACS // costs.count_macs(network.graph, size), least, _MOST_IMAGES)
-            components = drawing.components(self._counts.setdefault(size, int(count)), size, bands)
-            self._images[key] = inputs.fitted(network, components, self.weights)
-        self._meters[key] = self._meters.pop(key, None) or Meter(self._images[key], self.weights)
+        if key not in self._meters:
+            if size not in self._counts:
+                affordable = min(_MACS // costs.count_macs(network.graph, size), _PIXELS // math.prod(size))
+                self._counts[size] = int(np.clip(affordable, 6 if min(size) > 100 else 12, _MOST_IMAGES))
+            components = drawing.components(self._counts[size], size, bands)
+            numbers = inputs.fit(network, components, self.weights, self._numbers)
+            self._numbers = numbers if self._numbers is None else self._numbers
+            self._meters[key] = Meter(inputs.images(components, numbers), self.weights)
+        self._meters[key] = self._meters.pop(key)
         for old in list(self._meters.values())[:-_KEPT_METERS]:
             old.forget()
         return self._meters[key]

@@ -13,7 +13,7 @@ _TEXTURE = 0.15
 _OCTAVES = 4
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(3)
 def components(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
     """The brightness in octaves of detail from the finest on, what is left of it, and the colour.
 

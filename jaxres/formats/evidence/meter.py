@@ -68,6 +68,16 @@ class Weights:
 
     def __init__(self) -> None:
         self._read: dict[str, np.ndarray] = {}
+        self._signatures: dict[tuple[int, int, str], tuple[object, object, Hashable]] = {}
+
+    def signature(self, network: Network, node: Node) -> Hashable:
+        """Equal for layers of the same settings and tensors."""
+        if (key := (id(network.tensors), id(node.layer), node.name)) not in self._signatures:
+            own = (assemble.key_of(node.name, leaf) for leaf in _LEAVES)
+            origins = (network.origins.get(name, name) for name in own if name in network.tensors)
+            described = repr((type(node.layer), node.layer.settings(), *origins))
+            self._signatures[key] = network.tensors, node.layer, described  # They keep their ids.
+        return self._signatures[key][-1]
 
     def digest(self, networks: Iterable[Network]) -> bytes:
         """Of all their values."""
@@ -107,13 +117,7 @@ class Meter:
         graph, keys, recent = network.graph, {IMAGE: -1}, collections.deque[tuple[str, np.ndarray]](maxlen=2)
         reads = collections.Counter(name for node in graph.nodes for name in node.inputs)
         for node in graph.nodes:
-            origin = next((network.origins.get(k, k) for k in _keys_of(node) if k in network.tensors), None)
-            described = (
-                type(node.layer),
-                *node.layer.settings().values(),
-                origin,
-                *map(keys.get, node.inputs),
-            )
+            described = (self._weights.signature(network, node), *map(keys.get, node.inputs))
             keys[node.name] = key = self._keys.setdefault(described, len(self._keys))
             if not isinstance(node.layer, layers.BatchNorm):
                 continue
@@ -200,7 +204,3 @@ class Meter:
         centred *= scale / np.sqrt(variance + epsilon)
         centred += weights.get("bias", np.float32(0))
         return centred.reshape(x.shape)
-
-
-def _keys_of(node: Node) -> list[str]:
-    return [assemble.key_of(node.name, leaf) for leaf in ("kernel", "var", "scale")]

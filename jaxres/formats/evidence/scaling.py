@@ -39,6 +39,7 @@ _ANY = (
 _IMAGENET = _Images(0.3, (123.7, 116.3, 103.5), 68, (6, 2, 0.1))
 _BY_CLASSES = {
     10: (_Images(0.7, (125.3, 123.0, 113.9), 64), _Images(0.05, (111.6, 113.2, 120.6), 51)),  # CIFAR-10, SVHN
+    0: (_Images(0.3, (125.3, 123.0, 113.9), 64),),
     100: (_Images(0.7, (129.3, 124.1, 112.4), 68),),
 }
 _DIGITS = (_Images(0.5, (33.3,), 78.6, (2, 0, 0.15)), _Images(0.3, (72.9,), 90, (3, 0, 0.15)))
@@ -61,11 +62,8 @@ def choose(convention: Preprocessing, images: np.ndarray, classes: int) -> tuple
     """The likeliest of `candidates` for these fitted images, and whether it is clearly so."""
     mean, deviation = images.mean((0, 1, 2), dtype=float), float(images.std((0, 1, 2), dtype=float).mean())
     is_small, every = max(convention.size) <= _SMALL, candidates(convention)
-    known = (
-        (_DIGITS if len(mean) == 1 else _BY_CLASSES.get(classes, sum(_BY_CLASSES.values(), ())))
-        if is_small
-        else (_IMAGENET,)
-    )
+    known = _BY_CLASSES.get(classes, (_IMAGENET,)) if is_small and len(mean) == 3 else (_IMAGENET,)
+    known = _DIGITS if is_small and len(mean) == 1 else known
     scores = {
         name: float(np.logaddexp.reduce(list(_likelihoods(own, (*_ANY, *known), mean, deviation))))
         - _FOR_REVERSED * (own.channels != convention.channels)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import pathlib
 from collections.abc import Collection, Iterator, Mapping
 
@@ -18,11 +19,11 @@ from jaxres.preprocessing import Preprocessing
 LAYOUT, SIZE = "layout", "size"
 MARGINS = {
     LAYOUT: 1.0,
+    "stem_activation": 1.5,
     "activation": 1.5,
     "first_shortcut_input": 1.5,
     "identity_input": 1.5,
     "block_end": 1.5,
-    "stem_activation": 1.5,
     "stem_pool": 2.0,
     "shortcut": 1.3,
     "shortcut_input": 1.0,
@@ -139,6 +140,7 @@ class _Search:
         self._question, self._bench = question, own
         self._values: dict[str, str] = {}
         self._clear: dict[str, bool] = {}
+        self._networks: dict[frozenset[tuple[str, str]], Network] = {}
         norms = sum(key.endswith("/var") for key in question.network({}).tensors)
         self._unit = (1 + norms / _NORMS_FOR_TWICE) * (_FOR_A_DIALECT if question.is_named else 1)
 
@@ -153,7 +155,7 @@ class _Search:
         if misfit and self._question.is_named and not bench.misfit(self._norms({}), *_GROSS_MISFIT):
             self._values, self._clear = {}, {}
         if "mean" in self._question.open:
-            network, size = self._question.network(self._values), self._question.size(self._values)
+            network, size = self._network(self._values), self._question.size(self._values)
             usual, images = (
                 self._question.preprocessing.replace(size=size),
                 self._bench.meter(network, size).images,
@@ -164,7 +166,14 @@ class _Search:
         return Answer(self._values, clear, misfit.origin if misfit else "", bool(gross))
 
     def _norms(self, values: Mapping[str, str]) -> Iterator[bench.Seen]:
-        return self._bench.norms(self._question.network(values), self._question.size(values))
+        return self._bench.norms(self._network(values), self._question.size(values))
+
+    def _network(self, values: Mapping[str, str]) -> Network:
+        if (key := frozenset(values.items())) not in self._networks:
+            network = self._question.network(values)
+            network.graph.shapes(self._question.size(values))
+            self._networks[key] = network
+        return self._networks[key]
 
     def _improve(self, name: str) -> bool:
         """Gives one choice its best value, and says whether that is a new one."""
@@ -173,7 +182,7 @@ class _Search:
         for values in self._others(name):
             needed = margin * ((name in values) - (name in self._values)) + margin / 5
             try:
-                self._question.network(values).graph.shapes(self._question.size(values))
+                self._network(values)
             except JaxresError:  # The network cannot be made so, or is too deep for such images.
                 continue
             found = bench.gain(
@@ -183,6 +192,10 @@ class _Search:
                 self._values = values
             elif found:
                 gains.append(found)
+            if (
+                name == SIZE and found < -margin and not self._values.keys() & {SIZE}
+            ):  # The next is further still.
+                break
         self._clear[name] = name in self._values or bool(gains and max(gains) < -1)
         return self._values is not first
 
@@ -195,14 +208,14 @@ class _Search:
         if name == LAYOUT:
             usual, *others = question.networks
         elif name == SIZE:
-            usual, others = str(max(question.preprocessing.size)), [str(side) for side in _SIDES]
-            others = [
-                side
-                for side in others
-                if not 0.55 < int(side) / int(usual) < 1.8 and int(side) <= 4 * int(usual)
-            ]
+            side = max(question.preprocessing.size)
+            sides = sorted(_SIDES, key=lambda own: abs(math.log(own / side)))
+            usual, others = (
+                str(side),
+                [str(own) for own in sides if not 0.55 < own / side < 1.8 and own <= 4 * side],
+            )
         else:
-            base = question.network({key: rest[key] for key in rest.keys() & {LAYOUT}}).graph
+            base = self._network({key: rest[key] for key in rest.keys() & {LAYOUT}}).graph
             usual = choices.CHOICES[name].read(base) or ""
             others = list(_TRIED.get(name) or choices.CHOICES[name].usual(base)) if usual else []
             others = _other_strides(self._values.get(name, usual)) if name == "strides" and usual else others

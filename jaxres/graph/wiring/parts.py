@@ -7,6 +7,8 @@ from jaxres import layers
 from jaxres.graph.graph import Graph, Node
 from jaxres.layers import window
 
+_SUM = re.compile(r"stage\d+/block\d+/add")
+
 
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -57,23 +59,28 @@ def stride_of(node: Node) -> int:
 
 def blocks(graph: Graph) -> list[Block]:
     """In order. A network with other paths has none."""
-    found, places = [], {name: place for place, name in enumerate(graph.by_name)}
-    for add in graph.nodes:
-        path = add.name.removesuffix("/add")
-        if not re.fullmatch(r"stage\d+/block\d+", path) or len(add.inputs) != 2:
-            continue
-        own = (graph.by_name.get(f"{path}/conv{number}") for number in range(1, 6))
-        convs = tuple(node for node in own if node and isinstance(node.layer, layers.Conv))
-        beside = (f"{path}/shortcut/", f"{path}/subsample")
-        *_, branch = sorted(add.inputs, key=lambda name: (not name.startswith(beside), places.get(name, -1)))
-        source, shortcut = add.inputs[add.inputs[0] == branch], list[Node]()
-        while source.startswith(beside):
-            shortcut.insert(0, graph.by_name[source])
-            source = shortcut[0].inputs[0]
-        found += [Block(path, convs, branch, tuple(shortcut), source)] * bool(convs)
-    return found
+    paths = (name.removesuffix("/add") for name in graph.by_name if _SUM.fullmatch(name))
+    found = (block(graph, path) for path in paths if len(graph.by_name[f"{path}/add"].inputs) == 2)
+    return [own for own in found if own.convs]
 
 
 def block(graph: Graph, path: str) -> Block:
     """One of them."""
-    return next(own for own in blocks(graph) if own.path == path)
+    own = (graph.by_name.get(f"{path}/conv{number}") for number in range(1, 6))
+    convs = tuple(node for node in own if node and isinstance(node.layer, layers.Conv))
+    beside, inputs = (f"{path}/shortcut/", f"{path}/subsample"), graph.by_name[f"{path}/add"].inputs
+
+    def is_shortcut(name: str) -> bool:
+        return (
+            name.startswith(beside)
+            or not name.startswith(f"{path}/")
+            or name in (f"{path}/act1", f"{path}/norm1")
+            or "/entry/" in name
+        )
+
+    branch, source = sorted(inputs, key=is_shortcut)
+    shortcut: list[Node] = []
+    while source.startswith(beside):
+        shortcut.insert(0, graph.by_name[source])
+        source = shortcut[0].inputs[0]
+    return Block(path, convs, branch, tuple(shortcut), source)
