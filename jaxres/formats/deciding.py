@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from jaxres import settings
 from jaxres.assumptions import Basis
 from jaxres.errors import JaxresError, UnrecognisedError, some, suggestion
-from jaxres.formats import candidates, recognise
+from jaxres.formats import candidates, recognise, scalings
 from jaxres.formats import hints as apply_hints
 from jaxres.formats.candidates import Networks
 from jaxres.formats.common.network import Network
@@ -22,7 +22,7 @@ from jaxres.graph.wiring import choices, parts
 from jaxres.preprocessing import Preprocessing
 from jaxres.settings import Hints
 
-_OF_INPUT = ("mean", "std", "channels", "size", "crop")
+_OF_INPUT = ("mean", "std", "channels", "size", "crop", "interpolation")
 _SMALL, _WIDE_ENOUGH = 64, 16
 
 
@@ -182,6 +182,8 @@ def _stated_input(file: TensorFile, network: Network) -> tuple[Preprocessing, se
     usual = conventions.preprocessing.for_bands(network.graph.inputs[IMAGE][-1])
     if "mean" not in conventions.assumed:
         return usual, {"mean", SIZE}
+    if usual.agrees(Preprocessing((28, 28)).for_bands(1), ("size", "mean", "std")):
+        usual = scalings.usual(usual)["MNIST's mean and deviation"]
     said = {name: file.stated[name] for name in _OF_INPUT if name in file.stated}
     with contextlib.suppress(JaxresError):  # Words for other bands or sizes are not this network's.
         preprocessing = apply_hints.preprocessing(usual, settings.check(Hints, said))

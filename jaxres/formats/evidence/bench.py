@@ -19,7 +19,7 @@ _MOST_MACS, _LARGEST_SIDE = 3e10, 320
 _FLOORS = np.array([0.002, 0.03, 0.05])
 """Below these, the gap of the means and those of the variances are the images' doing."""
 _HOPELESS, _PATIENCE, _PROMISING = 4.0, 12, 0.12
-_KEPT_METERS = 3
+_KEPT_METERS, _LEAST_CHANNELS = 3, 4
 
 
 class Bench:
@@ -98,6 +98,6 @@ def gain(old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: flo
 
 def misfit(norms: Iterable[Seen], least: float, jump: float) -> Seen | None:
     """The first norm whose gap is over `least` and, unless it is several times that, `jump` times the usual gap."""
-    maps = [seen for seen in norms if seen.is_map]
+    maps = [seen for seen in norms if seen.is_map and len(seen.shift) >= _LEAST_CHANNELS]
     usual = np.quantile([seen.gap for seen in maps] or [0], 0.25)
     return next((seen for seen in maps if seen.gap > np.clip(jump * usual, least, 4 * least)), None)

@@ -55,7 +55,7 @@ _TRIED = {
     "stem_pool": ("none", "symmetric", "2x2", "unstrided"),
     "stride": ("v1.5", "v1"),
 }
-_SIDES, _MOST_ROUNDS = (32, 64, 112, 224), 4
+_SIDES, _MOST_ROUNDS = (64, 112, 224), 4
 _MISFIT, _GROSS_MISFIT = (0.06, 15.0), (0.5, 30.0)
 
 
@@ -209,7 +209,8 @@ class _Search:
             usual, *others = question.networks
         elif name == SIZE:
             side = max(question.preprocessing.size)
-            sides = sorted(_SIDES, key=lambda own: abs(math.log(own / side)))
+            smallest = 28 if question.preprocessing.bands == 1 else 32
+            sides = sorted((smallest, *_SIDES), key=lambda own: abs(math.log(own / side)))
             usual, others = (
                 str(side),
                 [str(own) for own in sides if not 0.55 < own / side < 1.8 and own <= 4 * side],

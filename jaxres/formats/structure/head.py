@@ -55,7 +55,8 @@ def find(width: int, left: Sequence[Stored]) -> list[Head]:
         share, rest = divmod(first.inputs, width)
         if not rest and (share == 2 or math.isqrt(share) ** 2 == share):
             found.append(Head(_chain(first, usable), 0 if share == 2 else math.isqrt(share)))
-    return sorted(found, key=lambda head: (-len(head.chain), head.last.outputs == 1000))
+    found.sort(key=lambda head: (-len(head.chain), head.last.outputs == 1000))
+    return [head for i, head in enumerate(found) if all(head.last is not other.last for other in found[:i])]
 
 
 def has_other_purpose(layer: Stored) -> bool:

@@ -92,6 +92,8 @@ def _one_network(every: list[Stored], prefix: str | None) -> tuple[list[Stored],
 
 def _layouts(own: list[Stored]) -> Iterator[_Layout]:
     every = [layer for layer in own if layer.kind == "norm"]
+    if not every and any(layer.kind == "other" and "scale" in layer.tensors for layer in own):
+        raise NoResNetError("its norms keep no statistics, so nothing shows their kind or its wiring")
     used = [norm for norm in every if norm.has_run] or every
     parses = blocks.parses(own[0], own)
     if not any(unit.is_block for unit in parses[0]):
