@@ -47,7 +47,8 @@ def _inputs(operators: list[Operator], constants: Mapping[str, Entry]) -> dict[s
     for operator in operators:
         name, kind, given = operator.name, operator.kind, found.get("".join(operator.inputs[:1]))
         stored = constants.get("".join(operator.inputs[1:2]))
-        numbers = stored.read().ravel().tolist() if given and stored and stored.dtype.kind == "i" else []
+        listed = stored and stored.dtype.kind == "i" and stored.shape in ((), (2,), (4,))
+        numbers = stored.read().ravel().tolist() if given and stored and listed else []
         sides = [number if number > 0 else None for number in numbers]
         if kind == "Placeholder":
             shape = tuple(operator.attributes.get("shape") or [None] * 4)  # Old files leave it out.

@@ -15,7 +15,7 @@ from jaxres.settings import Hints
 
 _OPSET = 21
 _CHOICES = ("aten.argmax", "aten.topk")
-_CONTEXTS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+_CONTEXTS = (".wrap_with_set_grad_enabled", ".wrap_with_autocast")
 _NUMBERS = ("sym_int_values", "sym_float_values", "sym_bool_values")
 
 
@@ -103,7 +103,7 @@ class _Listing:
             require(len(self.operators) < MOST_PARTS, f"it has over {MOST_PARTS:,} operators")
             kind = ".".join(node["target"].removeprefix("torch.ops.").split(".")[:2])
             made = _tensors(node["outputs"])
-            if kind in _CONTEXTS:
+            if node["target"].endswith(_CONTEXTS):
                 self._inline(scope, [given["arg"] for given in node["inputs"]], made)
             elif made or kind.endswith("_"):  # The others check or compute sizes, which are recorded.
                 self._operator(scope, kind, node, made)

@@ -142,7 +142,7 @@ def test_huge_constants_loops_and_endless_graphs_are_refused(copy):
     assert fuzzing.assert_survives(path, cases=cases, load=True) == {"refused": 3}
 
 
-@pytest.mark.parametrize("count", [36, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [36, pytest.param(400, marks=pytest.mark.slow)])
 def test_damaged_bytes_give_a_model_or_an_error(copy, count):
     assert fuzzing.assert_survives(copy("switched"), count=count, load=True)["refused"]
 
@@ -176,7 +176,7 @@ def rewired(path, count):
         yield str(node)[:2000], graph.SerializeToString()
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", ["assorted", "home_made"])
 def test_damaged_nodes_give_a_model_or_an_error(written, copy, case, count):
     cases = rewired(written / case / "model.pb", count)

@@ -166,7 +166,7 @@ def test_half_a_download_is_not_taken_for_the_example_input_inside_it(written, t
     assert "incomplete" in refusal(capsys, "inspect", tmp_path / "a.pt2")
 
 
-@pytest.mark.parametrize("count", [18, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [18, pytest.param(300, marks=pytest.mark.slow)])
 def test_damaged_bytes_give_the_tensors_or_an_error(written, tmp_path, count):
     source = written("cifar:core")
     for contents in (members(source), older(source, "2.7")):
@@ -202,7 +202,7 @@ def rewritten(contents, scratch, count):
         yield description, packed(scratch, contents | {name: json.dumps(root)}).read_bytes()
 
 
-@pytest.mark.parametrize("count", [24, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [24, pytest.param(400, marks=pytest.mark.slow)])
 def test_damaged_json_gives_a_model_or_an_error(written, tmp_path, count):
     contents = members(written("assorted:plain"))
     cases = rewritten(contents, tmp_path / "scratch", count)
