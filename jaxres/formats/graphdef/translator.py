@@ -1,6 +1,7 @@
 """Translating a frozen graph: finding its input and its output, and the operators between them."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 from jaxres.entry import Entry
@@ -18,6 +19,10 @@ from jaxres.settings import Hints
 _OPSET = 21
 _UINT8 = 4
 _RESIZES = ("ResizeBilinear", "ResizeBicubic", "ResizeArea", "ResizeNearestNeighbor")
+# A layer's own name is that of its scope.
+_IN_A_LAYER = re.compile(
+    r"/((batchnorm\w*|clip_by_value)/\w+|convolution|depthwise|Conv2D|MatMul|FusedBatchNorm\w*)$"
+)
 
 
 def translate(file: TensorFile, hints: Hints) -> Network:
@@ -38,6 +43,7 @@ def _program(graph: reader.GraphDef) -> Program:
     require(not variables, f"it is {reader.not_frozen(variables)}")
     inputs = _inputs(operators, graph.constants)
     operators = needed([operator for operator in operators if operator.name not in inputs], output)
+    operators = [dataclasses.replace(op, name=_IN_A_LAYER.sub("", op.name)) for op in operators]
     return Program(_OPSET, list(inputs.values()), operators, [output], graph.constants, "tensorflow")
 
 
