@@ -14,6 +14,8 @@ from jaxres.formats.onnx.reader import Operator
 
 _SLACK = 2**20
 _LONGEST_LIST = 2**16
+MIRRORED = "a Pad with something other than zeros"
+"""What is pending after a map was mirrored by one pixel at its edges, as a blur pool begins."""
 
 
 @dataclasses.dataclass(frozen=True)

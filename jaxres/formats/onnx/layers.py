@@ -8,7 +8,7 @@ import numpy as np
 from jaxres import layers
 from jaxres.entry import Entry
 from jaxres.formats.common.composer import decimal, require
-from jaxres.formats.onnx.call import Call, Feature, Rule
+from jaxres.formats.onnx.call import MIRRORED, Call, Feature, Rule
 from jaxres.graph.graph import IMAGE
 from jaxres.layers import window
 
@@ -27,7 +27,20 @@ def _padding(call: Call, x: Feature, kernel: list[int]) -> window.Padding:
     return (top, bottom), (left, right)
 
 
+def _blur_pool(call: Call) -> Feature:
+    """A convolution of a mirrored map, if it smooths each channel by 1, 2, 1."""
+    x, weight, bias = call.inputs[0].but(pending=""), call.floats(1), call.floats(2)
+    smooths = weight.shape == (x.shape[1], 1, 3, 3) and (weight == np.outer([1, 2, 1], [1, 2, 1]) / 16).all()
+    plain = _padding(call, x, [3, 3]) == ((0, 0), (0, 0)) and set(call.get("dilations", [1])) == {1}
+    require(smooths and plain and not np.any(bias), f"it follows {MIRRORED}, and is no blur pool")
+    down, across = call.get("strides", [1, 1])
+    require(min(down, across) > 0, "a stride is 0")
+    return call.add(layers.BlurPool(down if down == across else (down, across)), x)
+
+
 def _conv(call: Call) -> Feature:
+    if getattr(call.inputs[0], "pending", "") == MIRRORED:
+        return _blur_pool(call)
     x, weight, bias = call.planes(call.x), call.floats(1), call.floats(2)
     require(weight.ndim == 4, "the convolution is not 2-D")
     kernel = list(weight.shape[2:])

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxres import layers
 from jaxres.formats.common.composer import require
-from jaxres.formats.onnx.call import Call, Feature, Rule, feature, reshaped, slices
+from jaxres.formats.onnx.call import MIRRORED, Call, Feature, Rule, feature, reshaped, slices
 
 _FLOAT_TYPES = (1, 10, 11, 16)
 
@@ -90,6 +90,8 @@ def _pad(call: Call) -> Feature:
     pads = {axis: (before, after) for axis, before, after in both if before or after}
     if not pads:
         return x
+    if call.get("mode") == "reflect" and x.axes == "nchw" and pads == dict.fromkeys("hw", (1, 1)):
+        return x.but(shape=(*x.shape[:2], x.shape[2] + 2, x.shape[3] + 2), pending=MIRRORED)
     zeros = call.get("mode", "constant") == "constant" and call.setting("value", 2, [0]) == [0]
     require(zeros, "it pads with something other than zeros")
     require(min(amounts) >= 0 and pads.keys() <= set("hwc"), "it crops, or pads an axis that a map lacks")

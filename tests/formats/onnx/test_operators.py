@@ -91,6 +91,12 @@ GRAPHS = {
         {},
     ),
     "split": (STEM + "b, c = Split<axis=1>(a, i[1,3]) d = Neg(b) z = Concat<axis=1>(c, d)" + HEAD, {}),
+    "blur-pool": (
+        STEM + 'b = Pad<mode="reflect">(a, i[0,0,1,1,0,0,1,1]) '
+        "r = Reshape(f[0.25,0.5,0.25], i[3,1]) s = Mul(r, f[0.25,0.5,0.25]) e = Expand(s, i[4,1,3,3]) "
+        "z = Conv<group=4, strides=[2,2]>(b, e)" + HEAD,
+        {},
+    ),
     "zero-channels": (
         "a = Conv(x, w_1_3_3_3) b = ConstantOfShape(i[2,1,10,10]) c = ConstantOfShape(i[2,2,10,10]) "
         "z = Concat<axis=1>(b, a, c)" + HEAD,
@@ -143,6 +149,7 @@ REFUSED = {
     "z = MatMul(a, w_12_12)": "no dense layer on the channels",
     "z = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(a)": "dilated",
     'z = Pad<mode="reflect">(a, i[0,0,1,1,0,0,1,1])': "other than zeros",
+    'b = Pad<mode="reflect">(a, i[0,0,1,1,0,0,1,1]) z = Conv<group=4>(b, w_4_1_3_3)': "no blur pool",
     "z = Pad(a, i[0,0,1,1,0,0,1,1], f(1))": "other than zeros",
     "z = Pad(a, i[0,0,-1,0,0,0,0,0])": "crops",
     "z = Slice(a, i[1], i[99], i[2], i[2])": "crops",

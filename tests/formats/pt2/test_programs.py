@@ -17,6 +17,7 @@ pytestmark = pytest.mark.xdist_group("pt2")
 QUICK = ["cifar:core", "assorted:plain", "fastai:training", "binary:plain"]
 REFUSED = {"unknown:plain": "unknown operator aten.hardswish", "overwritten:plain": "a write into a view"}
 SLOW = [
+    "resnetblur18:plain",
     *("gated:plain", "binary:free", "labels:plain"),
     *("cifar:plain", "cifar:training", "gated:core", "fastai:plain", "fastai:core", "binary:core"),
     *(
