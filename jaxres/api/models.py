@@ -42,7 +42,11 @@ def load(source: files.Location, *, module: nn.Module | None = None, **hints: An
 def announced(location: files.Location, hints: Hints, by_shapes: bool = True) -> Source:
     """Opens a source, and tells the user what had to be assumed about it."""
     process.refuse_fork()
-    source = open_source(location, hints, by_shapes)
+    return announce(open_source(location, hints, by_shapes))
+
+
+def announce(source: Source) -> Source:
+    """Tells the user that."""
     for assumption in source.assumptions:
         console.say(f"Assuming that {assumption}.")
     return source

@@ -7,6 +7,7 @@ import jax
 
 from jaxres import console, files, paths, settings
 from jaxres.api import models
+from jaxres.api.restoring import Restoring
 from jaxres.architectures.segmentation import SEGMENTERS
 from jaxres.errors import JaxresError
 from jaxres.formats import hints as apply_hints
@@ -14,7 +15,7 @@ from jaxres.graph import weights
 from jaxres.model import Model
 from jaxres.recipes.options import RunOptions
 from jaxres.settings import Hints
-from jaxres.surgery import restore, stem, trees
+from jaxres.surgery import stem, trees
 from jaxres.surgery.tensors import Bundle
 from jaxres.tasks import choosing
 from jaxres.tasks.task import Data, HeadRequest
@@ -97,11 +98,14 @@ def _into_target(
     if isinstance(source, Model):
         source = models.with_hints(source, hints)
         graph, bundle = source.graph, Bundle.of(source)
+        restoring = Restoring(bundle)
         problem = (
             "The module has no graph, so jaxres cannot initialise it. Use jaxres.restore before finetune."
         )
     else:
-        opened = models.announced(source, hints)
+        opened = models.announced(source, hints, by_shapes=False)
+        restoring = Restoring.of(opened, source, hints)
+        opened = restoring.found or opened
         graph, bundle, problem = opened.graph, opened.everything(), opened.problem
     if options.model:
         bands = bundle.preprocessing.bands if bundle.preprocessing else options.in_channels or 3
@@ -115,7 +119,7 @@ def _into_target(
         target = Model(graph, variables, bundle.preprocessing, bundle.classes, heads=bundle.heads)
     else:
         raise JaxresError(problem)
-    model, report = restore.restore(target, bundle, options.skip, options.rename, options.strict)
+    model, report = restoring.into(target, options.skip, options.rename, options.strict)
     console.say(str(report))
     taken = report.taken()
     return model, [key for key in trees.flatten(model.variables) if key not in taken]

@@ -7,13 +7,13 @@ from typing import Any
 
 from jaxres import console, paths, process, settings
 from jaxres.api import models
+from jaxres.api.restoring import Restoring
 from jaxres.errors import JaxresError
 from jaxres.model import Model
 from jaxres.preprocessing import NORMALIZATION
 from jaxres.settings import Hints
 from jaxres.surgery import diff as differences
 from jaxres.surgery import head, trees
-from jaxres.surgery import restore as restoring
 from jaxres.surgery.report import RestoreReport
 from jaxres.surgery.tensors import Bundle
 
@@ -34,7 +34,7 @@ def restore(
         source: a model, a tree, or any SOURCE. Of a checkpoint, only what is needed is read.
         skip: paths that keep the target's values.
         rename: maps the source's paths to the target's.
-        strict: refuse a gap that no rule explains. Without it, take whatever matches in name and shape.
+        strict: refuse a gap that no rule explains, and renamed statistics that do not fit. Without it, take whatever matches in name and shape.
         **hints: as for `load`.
 
     Returns:
@@ -45,9 +45,12 @@ def restore(
             "restore takes the target first: a model or a tree. To open a path, use jaxres.load."
         )
     patterns = settings.check(settings.Patterns, skip or (), "skip")
-    filled, report = restoring.restore(
-        target, _bundle(source, Hints.only(hints)), patterns, _rules(rename), strict
-    )
+    given = Hints.only(hints)
+    if _is_location(source):
+        restoring = Restoring.of(models.announced(source, given, by_shapes=False), source, given)
+    else:
+        restoring = Restoring(_bundle(source, given))
+    filled, report = restoring.into(target, patterns, _rules(rename), strict)
     for note in report.notes:
         console.say(note)
     return filled, report
@@ -55,14 +58,21 @@ def restore(
 
 def diff(first: Any, second: Any, **hints: Any) -> differences.Diff:
     """What was added, removed, renamed, reshaped or moved from one checkpoint to another, and by how much."""
-    return differences.diff(*(_bundle(value, Hints.only(hints)) for value in (first, second)))
+    sides, given = (first, second), Hints.only(hints)
+    bundles = [_bundle(value, given) for value in sides]
+    if sum(bool(bundle.graph) for bundle in bundles) == 1:  # Then only our paths can be common to both.
+        bundles = [
+            own if own.graph else _bundle(value, given, True)
+            for own, value in zip(bundles, sides, strict=True)
+        ]
+    return differences.diff(*bundles)
 
 
 def select(variables: Any, patterns: paths.Patterns) -> Any:
     """A tree of only the leaves that the patterns match. Of a checkpoint, only those are read."""
     if not _is_location(variables):
         return trees.select(_tree(variables), patterns)
-    return _selected(models.announced(variables, Hints()).bundle, patterns)
+    return _selected(models.announced(variables, Hints(), by_shapes=False).bundle, patterns)
 
 
 def drop(variables: Any, patterns: paths.Patterns) -> Any:
@@ -79,7 +89,7 @@ def graft(target: Any, donor: Any, path: str, at: str | None = None) -> Any:
     """The target with the donor's subtree `path` as its subtree `at`, by default at the same path."""
     target = _opened(target)
     if _is_location(donor):
-        opened = models.announced(donor, Hints())
+        opened = models.announced(donor, Hints(), by_shapes=False)
         bundle = dataclasses.replace(opened.bundle, graph=opened.graph)
     else:
         bundle = Bundle.of(donor)
@@ -132,10 +142,10 @@ def _rules(rules: Any) -> dict[str, str]:
     return dict(settings.check(settings.Renames, rules or {}, "rename"))
 
 
-def _bundle(value: Any, hints: Hints) -> Bundle:
+def _bundle(value: Any, hints: Hints, by_shapes: bool = False) -> Bundle:
     process.refuse_fork()
     if _is_location(value):
-        return models.announced(value, hints).everything()
+        return models.announced(value, hints, by_shapes).everything()
     return Bundle.of(models.with_hints(value, hints) if isinstance(value, Model) else value)
 
 
@@ -143,7 +153,7 @@ def _opened(value: Any) -> Any:
     """A SOURCE as a model if its network is known, and otherwise as a tree."""
     if not _is_location(value):
         return value
-    source = models.announced(value, Hints())
+    source = models.announced(value, Hints(), by_shapes=False)
     return source.model() if source.graph else source.variables()
 
 

@@ -19,7 +19,7 @@ from jaxres.formats import deciding, detect, grounds, hub
 from jaxres.formats import hints as apply_hints
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dialects import timm
-from jaxres.formats.structure import stored
+from jaxres.formats.structure import layouts, stored
 from jaxres.graph import weights
 from jaxres.graph.graph import Graph
 from jaxres.graph.wiring import choices
@@ -51,6 +51,7 @@ class Source:
         structure: for a jaxres folder, the containers of its variables.
         unused: the file's own names of `others`, but for training state.
         lacking: why the values cannot be read, if that is plain without reading them.
+        is_measured: its batch norms' statistics confirm its network.
         advice: what only `inspect` says of its use.
     """
 
@@ -65,6 +66,7 @@ class Source:
     structure: Any = None
     unused: tuple[str, ...] = ()
     lacking: str = ""
+    is_measured: bool = False
     advice: str = ""
 
     def everything(self) -> Bundle:
@@ -151,6 +153,12 @@ def open_source(location: files.Location, hints: Hints | None, by_shapes: bool =
     return _with_hints(source, hints) if hints else source
 
 
+def of_tree(bundle: Bundle) -> Source:
+    """Variables in memory, with the network that their shapes and statistics give, if any."""
+    file = TensorFile("flax", bundle.entries, outputs_first=False)
+    return _open_foreign(file, Hints(dialect=layouts.DIALECT, classes=()), "the tree", by_shapes=True)
+
+
 def _without_assignments(source: Source) -> Source:
     """SplitNet's first phase trains parameters under `group`, which are no part of the network."""
     graph, entries = source.graph, source.bundle.entries
@@ -225,6 +233,7 @@ def _open_foreign(file: TensorFile, hints: Hints, label: str, by_shapes: bool) -
         told,
         others,
         unused=tuple(unused),
+        is_measured=bool(decision.answer and not decision.answer.misfit),
     )
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from jaxres import paths
 from jaxres.errors import some
@@ -44,8 +44,7 @@ def refuse_gaps(report: RestoreReport, target: Shapes, unused: Shapes, strict: b
         problems.append(f"The target has no place for {some(paths.summarize(left, everything))}.")
 
     if renames := _guess_renames({path: target[path] for path in missing}, unused, everything):
-        flags = " ".join(shlex.quote(f"{old}={new}") for old, new in renames.items())
-        fix = f"The shapes fit under other names: add rename={renames!r} (--rename {flags})."
+        fix = f"The shapes fit under other names: add {as_option(renames)}."
     elif nothing:
         fix = "Compare the names with `jaxres inspect --tensors`, and add rename rules or remove skip rules."
     else:
@@ -55,11 +54,28 @@ def refuse_gaps(report: RestoreReport, target: Shapes, unused: Shapes, strict: b
             if len(skips) <= 16
             else "If that is intended, add skip rules for those paths, or pass"
         ) + " strict=False (--no-strict) to take whatever matches in name and shape."
-    raise RestoreError(" ".join([*problems, fix]), report)
+    raise RestoreError(" ".join(problems), report, fix)
+
+
+def as_option(rules: Mapping[str, str]) -> str:
+    """Rename rules as a keyword and as a flag."""
+    return f"rename={dict(rules)!r} (--rename {shlex.join(f'{old}={new}' for old, new in rules.items())})"
+
+
+def rules_for(pairs: Mapping[str, str], source: Collection[str], target: Collection[str]) -> dict[str, str]:
+    """Rules that give each of the source's keys the target's: one for a whole layer, where its leaves agree."""
+    old_paths, new_paths, rules = paths.paths_of(source), paths.paths_of(target), {}
+    for old, new in ((old_paths[old], new_paths[new]) for old, new in pairs.items()):
+        (old_layer, _, old_leaf), (new_layer, _, new_leaf) = old.rpartition("/"), new.rpartition("/")
+        rules |= {old_layer: new_layer} if old_leaf == new_leaf and old_layer else {old: new}
+    return {old: new for old, new in rules.items() if old != new}
 
 
 def _guess_renames(missing: Shapes, unused: Shapes, everything: list[str]) -> dict[str, str]:
-    """Prefix replacements that turn unused tensors into missing ones of the same shape, best first."""
+    """Prefix replacements that turn unused tensors into missing ones of the same shape.
+
+    There are none unless each is the only one of its reach, and together they fill all that could be filled.
+    """
     by_end = collections.defaultdict(list)
     for path, shape in unused.items():
         by_end[path.rpartition("/")[2], shape].append(path)
@@ -74,12 +90,19 @@ def _guess_renames(missing: Shapes, unused: Shapes, everything: list[str]) -> di
     sizes = collections.Counter(prefix for path in everything for prefix in paths.prefixes(path))
     rules: dict[str, str] = {}
     used: set[str] = set()
-    for (old_prefix, new_prefix), matched in sorted(pairs.items(), key=lambda item: -len(item[1]))[:200]:
+    ranked = sorted(pairs.items(), key=lambda item: -len(item[1]))[:200]
+    for (old_prefix, new_prefix), matched in ranked:
         names = {name for pair in matched for name in pair}
         # A rule must account for most of what it moves or of what it fills, or it is a coincidence.
         smaller = min(sizes[old_prefix] or len(unused), sizes[new_prefix] or len(missing))
-        convincing = 2 * len(matched) > smaller
-        if convincing and not names & used and len(rules) < 8:
-            rules |= {old_prefix: new_prefix} if old_prefix else {"**": f"{new_prefix}/**"}
-            used |= names
-    return rules
+        if 2 * len(matched) <= smaller or names & used:
+            continue
+        rivals = (
+            {name for pair in other for name in pair} for _, other in ranked if len(other) == len(matched)
+        )
+        if any(rival != names and rival & names and not rival & used for rival in rivals):
+            return {}
+        rules |= {old_prefix: new_prefix} if old_prefix else {"**": f"{new_prefix}/**"}
+        used |= names
+    left = {shape for path, shape in unused.items() if path not in used}
+    return {} if any(shape in left for path, shape in missing.items() if path not in used) else rules

@@ -83,6 +83,6 @@ class RestoreReport:
 class RestoreError(JaxresError):
     """A restore left a gap that no rule explains. `report` says what it would have done."""
 
-    def __init__(self, message: str, report: RestoreReport) -> None:
-        super().__init__(message)
-        self.report = report
+    def __init__(self, problem: str, report: RestoreReport, fix: str = "") -> None:
+        super().__init__(f"{problem} {fix}".strip())
+        self.problem, self.report = problem, report

@@ -5,9 +5,11 @@ from typing import Any
 from jaxres import layers
 from jaxres.errors import some
 from jaxres.graph.graph import Graph, Node
+from jaxres.graph.wiring import choices
 from jaxres.layers import window
 
 _SETTINGS = ("stride", "dilation", "epsilon", "standardize", "kind")
+_CHOICES = ("shortcut", "block_end", "stem_activation", "first_shortcut_input", "shortcut_input", "shrink")
 
 
 def biases_to_fold(graph: Graph) -> dict[str, str]:
@@ -31,7 +33,13 @@ def differences(target: Graph, source: Graph, size: tuple[int, int]) -> str:
             ours, theirs = (_behaviour(n, shapes[node.inputs[0]][:2]) for n in (node, other))
             if name := next((name for name in ours if ours[name] != theirs[name]), None):
                 found.setdefault(name, []).append(node.name)
-    return "; ".join(f"{name} at {some(paths, 2)}" for name, paths in found.items())
+    values = {name: [choices.CHOICES[name].read(graph) for graph in (source, target)] for name in _CHOICES}
+    chosen = [
+        f"{name} ({theirs}, not {ours})"
+        for name, (theirs, ours) in values.items()
+        if theirs and ours and theirs != ours
+    ]
+    return "; ".join([*(f"{name} at {some(paths, 2)}" for name, paths in found.items()), *chosen])
 
 
 def _behaviour(node: Node, size: tuple[int, ...]) -> dict[str, Any]:
