@@ -34,7 +34,8 @@ def restore(
         source: a model, a tree, or any SOURCE. Of a checkpoint, only what is needed is read.
         skip: paths that keep the target's values.
         rename: maps the source's paths to the target's.
-        strict: refuse a gap that no rule explains, and renamed statistics that do not fit. Without it, take whatever matches in name and shape.
+        strict: refuse a gap that no rule explains, and renamed statistics that do not fit.
+            Without it, take whatever matches in name and shape.
         **hints: as for `load`.
 
     Returns:

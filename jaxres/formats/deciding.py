@@ -71,11 +71,11 @@ def decide(file: TensorFile, hints: Hints, label: str, by_shapes: bool = True) -
         if may_search:
             return _of_shapes(file, hints, label)
     if named.answer.is_gross:
-        error = _misfit(
+        refusal = _misfit(
             label, named.answer, f", or pass --dialect {named.network.dialect} to read it as usual"
         )
-        error.network = named.network
-        raise error
+        refusal.network = named.network
+        raise refusal
     return named
 
 

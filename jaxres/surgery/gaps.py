@@ -64,7 +64,7 @@ def as_option(rules: Mapping[str, str]) -> str:
 
 def rules_for(pairs: Mapping[str, str], source: Collection[str], target: Collection[str]) -> dict[str, str]:
     """Rules that give each of the source's keys the target's: one for a whole layer, where its leaves agree."""
-    old_paths, new_paths, rules = paths.paths_of(source), paths.paths_of(target), {}
+    old_paths, new_paths, rules = paths.paths_of(source), paths.paths_of(target), dict[str, str]()
     for old, new in ((old_paths[old], new_paths[new]) for old, new in pairs.items()):
         (old_layer, _, old_leaf), (new_layer, _, new_leaf) = old.rpartition("/"), new.rpartition("/")
         rules |= {old_layer: new_layer} if old_leaf == new_leaf and old_layer else {old: new}

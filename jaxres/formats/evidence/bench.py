@@ -86,8 +86,8 @@ def gain(old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: flo
             before[own.origin] = own
         if (other := before.get(seen.origin)) is None or other.shift is seen.shift:
             continue
-        ratios = np.log([other.gap, *other.variance_gaps] + _FLOORS) - np.log(
-            [seen.gap, *seen.variance_gaps] + _FLOORS
+        ratios = np.subtract(
+            *(np.log(np.add((own.gap, *own.variance_gaps), _FLOORS)) for own in (other, seen))
         )
         total += float(ratios[0] + variances * seen.is_map * ratios[1:].sum())
         differing += 1

@@ -80,7 +80,7 @@ def _windows(layer: layers.Conv | layers.MaxPool | layers.AvgPool, x: np.ndarray
         x = np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=fill)
     span = [(side - 1) * step + 1 for side, step in zip(window.pair(layer.kernel), dilation, strict=True)]
     down, across = window.pair(layer.stride)
-    view = sliding_window_view(x, span, (1, 2))[:, ::down, ::across, :, :: dilation[0], :: dilation[1]]  # type: ignore[call-overload]
+    view = sliding_window_view(x, span, (1, 2))[:, ::down, ::across, :, :: dilation[0], :: dilation[1]]
     return np.moveaxis(view, 3, -1)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from jaxres import cache
 from jaxres.errors import JaxresError
+from jaxres.formats import scalings
 from jaxres.formats.common.network import Network
 from jaxres.formats.evidence import bench, scaling
 from jaxres.formats.evidence.bench import Bench, Size
@@ -130,9 +131,9 @@ def _method() -> bytes:
     folders = (pathlib.Path(file).parent for file in (__file__, choices.__file__))
     sources = [
         *(path for folder in folders for path in sorted(folder.glob("*.py"))),
-        scaling.scalings.__file__,
+        pathlib.Path(scalings.__file__),
     ]
-    return hashlib.sha256(b"".join(pathlib.Path(path).read_bytes() for path in sources)).digest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
 class _Search:

@@ -65,7 +65,7 @@ class Draft:
 
     def graph(self, output: str) -> Graph:
         """The graph whose last node is this output. A submodule's output is its last layer's."""
-        taps = {}
+        taps: dict[str, str] = {}
         for node in self.nodes:
             parts = node.name.split("/")
             taps |= {"/".join(parts[:depth]): node.name for depth in range(1, len(parts))}

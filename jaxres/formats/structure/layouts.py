@@ -84,7 +84,7 @@ def _one_network(every: list[Stored], prefix: str | None) -> tuple[list[Stored],
     }
     if len(places) < 2:
         return [stems[0], *(layer for layer in every if layer is not stems[0])], {}
-    chosen, *others = sorted(reversed(places), key=lambda path: bool(AVERAGE.search(".".join(path))))
+    chosen, *others = sorted(list(places)[::-1], key=lambda path: bool(AVERAGE.search(".".join(path))))
     own = [layer for layer in every if layer is not places[chosen] and not any(map(layer.is_under, others))]
     note = f"the network under {'.'.join(chosen)!r} is meant, not {some([repr('.'.join(p)) for p in others])}"
     return [places[chosen], *own], {"prefix": note}
@@ -107,7 +107,8 @@ def _layouts(own: list[Stored]) -> Iterator[_Layout]:
                 outside = [layer for layer in left if not _block_of(layer, units)]
                 heads = [found for found in head.find(units[-1].outputs, outside) if found.is_whole(outside)]
                 transitions = ["pooled", "strided", "unshrunk"] if is_widened else ["pooled"]
-                for transition, found in itertools.product(transitions, heads[:3] or [None]):
+                ends: list[head.Head | None] = [*heads[:3]] or [None]
+                for transition, found in itertools.product(transitions, ends):
                     words = (
                         *placing.words,
                         spare,

@@ -88,7 +88,7 @@ def common(layers: Iterable[Stored]) -> Path:
 
 def layers(file: TensorFile, names: Iterable[str]) -> list[Stored]:
     """The layers of these tensors. If the format has sorted them, numbers in their names give the order."""
-    entries = {n: file.entries[n] for n in names if not is_state(n) and math.prod(file.entries[n].shape)}
+    entries = {n: file.entries[n] for n in names if not is_state(n) and all(file.entries[n].shape)}
     groups: dict[Path, dict[str, str]] = collections.defaultdict(dict)
     unnamed: dict[Path, list[str]] = collections.defaultdict(list)
     for name in entries:

@@ -1,6 +1,7 @@
 """Giving a network the strides, padding and activations that its pickled modules state."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -105,9 +106,13 @@ def _activation(module: Module) -> str | None:
 def _stem_pool(own: Mapping[str, Any]) -> dict[str, str]:
     geometry = tuple(_pair(own.get(name, 0)) for name in ("kernel_size", "stride", "padding"))
     unpadded = "ceil" if own.get("ceil_mode") else "valid"
-    name = {(3, 2, 1): "symmetric", (3, 2, 0): unpadded, (2, 2, 0): "2x2", (3, 1, 1): "unstrided"}.get(
-        geometry
-    )  # type: ignore[arg-type]
+    names: dict[object, str] = {
+        (3, 2, 1): "symmetric",
+        (3, 2, 0): unpadded,
+        (2, 2, 0): "2x2",
+        (3, 1, 1): "unstrided",
+    }
+    name = names.get(geometry)
     return {"stem_pool": name} if name else {}
 
 
@@ -115,7 +120,7 @@ def _with_neck(graph: Graph, owners: Mapping[str, str], modules: Modules) -> Gra
     """In a Sequential, what stands between two dense layers is all that happens there."""
     names = list(modules)
     dense = [name for name in graph.by_name if name == "head" or name.startswith("neck/dense")]
-    for number, (before, after) in enumerate(zip(dense, dense[1:], strict=False), start=1):
+    for number, (before, after) in enumerate(itertools.pairwise(dense), start=1):
         parents = {owners[name].rpartition(".")[0] for name in (before, after)}
         parent = modules.get(parents.pop())
         if (

@@ -77,20 +77,22 @@ def _with_stem_activation(graph: Graph, value: str) -> Graph:
     return editing.inserted(graph, "stem/act", _activations(False, graph)[0].layer, last)
 
 
-def _setting(kinds: Any, name: str, convert: Callable[[str], Any], words: Sequence[Any] = ()) -> list[Any]:
-    """The `read` and the `write` of a setting that layers of a kind share. `words` are the values that it replaces."""
+def _of_setting(
+    phrase: str, kind: type, name: str, convert: Callable[[str], Any], words: Sequence[str]
+) -> Choice:
+    """A setting that layers of a kind share. It is one of `words`, or else a number."""
 
     def nodes(graph: Graph) -> list[Node]:
-        own = (node for node in graph.nodes if isinstance(node.layer, kinds) and "/se/" not in node.name)
+        own = (node for node in graph.nodes if isinstance(node.layer, kind) and "/se/" not in node.name)
         return [node for node in own if not words or getattr(node.layer, name) in words]
 
     def read(graph: Graph) -> str | None:
         return " and ".join(sorted({str(getattr(node.layer, name)) for node in nodes(graph)})) or None
 
-    return [
-        read,
-        lambda graph, value: graph.with_nodes(*(n.changed(**{name: convert(value)}) for n in nodes(graph))),
-    ]
+    def write(graph: Graph, value: str) -> Graph:
+        return graph.with_nodes(*(node.changed(**{name: convert(value)}) for node in nodes(graph)))
+
+    return Choice(phrase, read, write, words, "" if words else _NUMBER)
 
 
 def _pool(graph: Graph) -> str | None:
@@ -159,14 +161,8 @@ CHOICES: Mapping[str, Choice] = {
     "activation": _of_activations("the activation is {}", in_head=False),
     "head_activation": _of_activations("the head's activation is {}", in_head=True),
     "pool": Choice("the last pool takes the {}", _pool, _with_pool, _pools),
-    "padding": Choice(
-        "the padding is {}",
-        *_setting(layers.Conv, "padding", str, ("symmetric", "same")),
-        ("symmetric", "same"),
-    ),
-    "epsilon": Choice(
-        "batch norm's epsilon is {}", *_setting(layers.BatchNorm, "epsilon", float), (), _NUMBER
-    ),
+    "padding": _of_setting("the padding is {}", layers.Conv, "padding", str, ("symmetric", "same")),
+    "epsilon": _of_setting("batch norm's epsilon is {}", layers.BatchNorm, "epsilon", float, ()),
 }
 
 

@@ -133,7 +133,7 @@ def stem_pool(graph: Graph) -> str | None:
 
 def with_stem_pool(graph: Graph, value: str) -> Graph:
     """Sets it."""
-    old = ["stem/pool"] + list(graph.by_name["stem/pool"].inputs if stem_pool(graph) == "zeros" else ())
+    old = ["stem/pool", *(graph.by_name["stem/pool"].inputs if stem_pool(graph) == "zeros" else ())]
     graph = editing.without(graph, old)
     if value == "zeros":
         graph = editing.inserted(
