@@ -24,6 +24,18 @@ _LONGEST_SIDE = 16384
 _MOST_BANDS = 1024
 _MOST_CHANNELS = 65536
 _WIDEST_DIAGONAL = 2048
+_COUNTS = (
+    "kernel",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "height",
+    "width",
+    "channels",
+    "bins",
+    "indices",
+)
 _AFTER_A_HEAD = layers.GlobalPool | layers.AvgPool | layers.Flatten | layers.Scale
 
 
@@ -81,6 +93,9 @@ class Composer:
         name = base = re.sub(r"[^\w.-]+", "_", name).strip("_")[-200:] or "layer"
         while name in self.shapes:
             name = f"{base}_{next(self._counts.setdefault(base, itertools.count(1)))}"
+        for key in filter(layer.settings().__contains__, _COUNTS):
+            values = np.ravel(getattr(layer, key))
+            require(values.dtype.kind in "iU", f"a setting for its {key} is no whole number")
         layer = type(layer)(**{key: frozen(value) for key, value in layer.settings().items()}, parent=None)
         *size, channels = shape = layer.out_shape(*(self.shapes[source] for source in inputs))
         small = max(size, default=0) <= 2 * _LONGEST_SIDE and (not size or channels <= _MOST_CHANNELS)

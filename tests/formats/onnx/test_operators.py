@@ -134,6 +134,7 @@ REFUSED = {
     "z = Div(a, a)": "divides by",
     "z = Add(a, w_12)": "not one value for each channel",
     "z = Mul(a, w_4_12_12)": "not one value for each channel",
+    "z = Conv<pads=[1.5,1.0,1.5,1.0]>(a, w_4_4_3_3)": "no whole number",
     "z = Conv(a, a)": "depends on the image",
     "z = Conv(a, w_4_5_1_1)": "meet 4 channels",
     "z = Conv<kernel_shape=[3,3]>(a, w_4_4_1_1)": "kernel_shape",
