@@ -118,4 +118,4 @@ def test_a_loss_may_run_another_network(tiny):
 def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):
     monkeypatch.setenv("JAXRES_KERNELS", "yes")
     with pytest.raises(jaxres.JaxresError, match="off, avx2 or avx512"):
-        machine.instructions.__wrapped__()
+        machine.vectors.__wrapped__()
