@@ -2,6 +2,9 @@
 
 tests/stored/v1 was written by 823bf47: a model of random weights, a run of it on noise, and ONNX Runtime's logits
 for both; a pruning run and an unfinished run; and in expected.json, the scores that it gave them. Never write it again.
+
+Its batches.npz has the training batches that 823bf47 drew on resuming `run` (steps 3 and 4) and `unfinished` (5 to 12),
+as NAME_image and NAME_label, each steps x images. A seed now gives other crops and flips, so the tests train on those.
 """
 
 import dataclasses
@@ -18,9 +21,11 @@ import jaxres
 from jaxres.cli.flags import parser_of
 from jaxres.cli.table import COMMANDS
 from jaxres.recipes import defaults
+from jaxres.runs.feeding import Feed
 from jaxres.runs.run import Run
 from jaxres.surgery.report import RestoreReport
 from jaxres.training import loop
+from jaxres.training.parallel import Block, FirstBatch, Parallel
 from jaxres.training.step import Step
 
 HERE = pathlib.Path(__file__).parent
@@ -78,6 +83,25 @@ def surface():
         yield f"jaxres {command} {' '.join(flags)}"
 
 
+def feed_the_recorded_batches(monkeypatch, name):
+    """Gives a stored run the pixels that 823bf47 gave it. Today's labels must match, which checks the order."""
+    with np.load(STORED / "batches.npz") as arrays:
+        pixels, labels = arrays[f"{name}_image"], arrays[f"{name}_label"]
+    drawn, parallel = Feed.blocks, Parallel()
+
+    def blocks(feed, recipe, phase, steps, steps_per_call):
+        own = [FirstBatch(block)["label"] for block in drawn(feed, recipe, phase, steps, 1)]
+        np.testing.assert_array_equal(own, labels)
+        for image, label in zip(pixels, labels, strict=True):
+            padded = {
+                "image": np.tile(image, (steps_per_call, 1, 1, 1)),
+                "label": np.tile(label, steps_per_call),
+            }
+            yield Block(parallel.place(parallel.shard_steps(padded, steps_per_call)), 1)
+
+    monkeypatch.setattr(Feed, "blocks", blocks)
+
+
 def test_the_public_surface_is_the_recorded_one():
     assert list(surface()) == (HERE / "surface.txt").read_text().splitlines()
 
@@ -89,10 +113,11 @@ def test_a_stored_folder_gives_its_logits(name):
     assert gap(model(images()), np.load(STORED / f"{name}.npy")) < 1e-5
 
 
-def test_a_stored_run_is_known_again_resumes_and_gives_its_page(tmp_path, capsys):
+def test_a_stored_run_is_known_again_resumes_and_gives_its_page(tmp_path, capsys, monkeypatch):
     out = shutil.copytree(STORED / "run", tmp_path / "run")
     assert "Top-1" in pathlib.Path(jaxres.report(out)).read_text()
     (out / "result.json").unlink()
+    feed_the_recorded_batches(monkeypatch, "run")
     run = jaxres.finetune(STORED / "model", NOISE, out=out, **RUN)
     assert "from step 2 of 4" in capsys.readouterr().err
     assert_close(run.model, jaxres.load(STORED / "run"), 1e-4)
@@ -113,6 +138,7 @@ def test_an_unfinished_run_resumes_with_its_own_recipe_and_hold_out(tmp_path, mo
         jaxres.finetune(STORED / "model", AGES, out=out, metric="auc", **UNFINISHED)
     monkeypatch.setattr(defaults, "FINETUNE", defaults.FINETUNE | {"optimizer": "sgd", "warmup": 0.5})
     monkeypatch.setattr(defaults, "NEW_HEAD_RATE", 1.0)
+    feed_the_recorded_batches(monkeypatch, "unfinished")
     (record,) = jaxres.finetune(STORED / "model", AGES, out=out, **UNFINISHED).history
     rates = [json.loads(line)["lr"] for line in (out / "steps.jsonl").read_text().splitlines()]
     assert rates == pytest.approx(expected["lr"])
