@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -10,14 +10,15 @@ from jaxres.formats.common.network import Network
 from jaxres.formats.evidence import drawing, inputs
 from jaxres.formats.evidence.meter import Meter, Seen, Weights
 from jaxres.graph import weights as costs
-from jaxres.graph.graph import IMAGE
+from jaxres.graph.graph import IMAGE, Graph
 
 Size = tuple[int, int]
 _FIRST_NORMS, _LEAST_AGREEMENT = 6, 4.5
 _MACS, _PIXELS, _MOST_IMAGES = 3e9, 2**15, 32
-_MOST_MACS, _LARGEST_SIDE = 3e10, 320
+_MOST_MACS, _LARGEST_SIDE, _LARGEST_MAP = 5e10, 320, 2**23
 _FLOORS = np.array([0.002, 0.03, 0.05])
 """Below these, the gap of the means and those of the variances are the images' doing."""
+_FOR_AN_EDGE, _EDGE_FLOOR = 5.0, 0.0002
 _HOPELESS, _PATIENCE, _PROMISING = 4.0, 12, 0.12
 _KEPT_METERS, _LEAST_CHANNELS = 3, 4
 
@@ -34,7 +35,7 @@ class Bench:
 
     def has_evidence(self, network: Network, size: Size) -> bool:
         """Whether its first norms' statistics come from passes through its weights, as random ones do not."""
-        if costs.count_macs(network.graph, _limited(size)) > _MOST_MACS:
+        if not _is_affordable(network.graph, _limited(size)):
             return False
         first = itertools.islice(self._probe(network, size).norms(network), _FIRST_NORMS)
         totals = enumerate(itertools.accumulate(seen.agreement for seen in first), start=1)
@@ -71,16 +72,30 @@ class Bench:
         return self._probes[size]
 
 
+def _is_affordable(graph: Graph, size: Size) -> bool:
+    largest = max(map(math.prod, graph.shapes(size).values()))
+    reaches = (
+        np.multiply(getattr(n.layer, "kernel", 1), getattr(n.layer, "dilation", 1)) for n in graph.nodes
+    )
+    is_near = all(np.max(reach) <= _LARGEST_SIDE for reach in reaches)
+    return is_near and largest <= _LARGEST_MAP and costs.count_macs(graph, size) <= _MOST_MACS
+
+
 def _limited(size: Size) -> Size:
     return min(size[0], _LARGEST_SIDE), min(size[1], _LARGEST_SIDE)
 
 
-def gain(old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: float) -> float:
+def gain(
+    old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: float, edges: Collection[str] = ()
+) -> float:
     """How much better the new reading is: the sum over the norms of the logarithm of the ratio of their gaps.
 
     It stops where the new one cannot be expected to gain what is `needed`. `variances` is the weight of their gaps.
+    `edges` are the norms at which the readings' windows meet the padding differently. That moves the means whatever
+    the images show, so it counts several times.
     """
     before, rest, total, differing = dict[str, Seen](), iter(old), 0.0, 0
+    met = 0
     for seen in new:
         while seen.origin not in before and (own := next(rest, None)):
             before[own.origin] = own
@@ -90,8 +105,13 @@ def gain(old: Iterable[Seen], new: Iterable[Seen], needed: float, variances: flo
             *(np.log(np.add((own.gap, *own.variance_gaps), _FLOORS)) for own in (other, seen))
         )
         total += float(ratios[0] + variances * seen.is_map * ratios[1:].sum())
-        differing += 1
-        if total < min(needed, 0) - _HOPELESS or (differing == _PATIENCE and total < _PROMISING * needed):
+        if seen.name in edges:
+            total += _FOR_AN_EDGE * math.log((other.gap + _EDGE_FLOOR) / (seen.gap + _EDGE_FLOOR))
+        met += seen.name in edges
+        differing += not edges or met > 1
+        if total < min(needed, 0) - _HOPELESS or (
+            differing == (1 if edges else _PATIENCE) and total < _PROMISING * needed
+        ):
             break
     return total
 

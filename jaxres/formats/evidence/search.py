@@ -14,7 +14,7 @@ from jaxres.formats import scalings
 from jaxres.formats.common.network import Network
 from jaxres.formats.evidence import bench, scaling
 from jaxres.formats.evidence.bench import Bench, Size
-from jaxres.graph.wiring import choices
+from jaxres.graph.wiring import choices, parts
 from jaxres.preprocessing import Preprocessing
 
 LAYOUT, SIZE = "layout", "size"
@@ -28,8 +28,8 @@ MARGINS = {
     "stem_pool": 2.0,
     "shortcut": 1.3,
     "shortcut_input": 1.0,
-    "stride": 1.0,
-    "shrink": 3.5,
+    "stride": 1.3,
+    "shrink": 2.2,
     SIZE: 4.0,
     "strides": 2.0,
     "stem_stride": 4.5,
@@ -41,6 +41,7 @@ _NORMS_FOR_TWICE = 50
 _FOR_A_DIALECT, _FOR_A_PREFERENCE = 1.5, 3.0
 _OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
 """Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
+_OF_EDGES = {"stride", "shrink"}
 _TRIED = {
     "activation": (
         "relu",
@@ -179,7 +180,7 @@ class _Search:
     def _improve(self, name: str) -> bool:
         """Gives one choice its best value, and says whether that is a new one."""
         margin = MARGINS[name] * self._unit * (_FOR_A_PREFERENCE if name in self._question.preferred else 1)
-        first, gains = self._values, []
+        first, gains, edges = self._values, [], self._edges() if name in _OF_EDGES else set()
         for values in self._others(name):
             needed = margin * ((name in values) - (name in self._values)) + margin / 5
             try:
@@ -187,7 +188,7 @@ class _Search:
             except JaxresError:  # The network cannot be made so, or is too deep for such images.
                 continue
             found = bench.gain(
-                self._norms(self._values), self._norms(values), needed, 0.5 * (name not in _OF_SCALE)
+                self._norms(self._values), self._norms(values), needed, 0.5 * (name not in _OF_SCALE), edges
             )
             if found > needed:
                 self._values = values
@@ -199,6 +200,12 @@ class _Search:
                 break
         self._clear[name] = name in self._values or bool(gains and max(gains) < -1)
         return self._values is not first
+
+    def _edges(self) -> set[str]:
+        """The norms after the convolutions that usually have the strides."""
+        graph = self._network({key: self._values[key] for key in self._values.keys() & {LAYOUT}}).graph
+        strided = (block.first_spatial for block in parts.blocks(graph) if block.stride > 1)
+        return {reader.name for conv in strided for reader in graph.readers(conv.name)}
 
     def _others(self, name: str) -> Iterator[dict[str, str]]:
         """The present values with each other one of this choice, the convention first."""

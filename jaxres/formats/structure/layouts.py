@@ -79,12 +79,10 @@ def _one_network(every: list[Stored], prefix: str | None) -> tuple[list[Stored],
     if not stems:
         raise NoResNetError("it has no convolutions" + (f" under '{prefix}'" if prefix else ""))
     depth = len(stored.common(stems)) + 1
-    places = {
-        stem.path[:depth]: stem for stem in reversed(stems) if len(stems) > 1 and len(stem.path) > depth
-    }
+    places = {stem.path[:depth]: stem for stem in stems if len(stems) > 1 and len(stem.path) > depth}
     if len(places) < 2:
         return [stems[0], *(layer for layer in every if layer is not stems[0])], {}
-    chosen, *others = sorted(list(places)[::-1], key=lambda path: bool(AVERAGE.search(".".join(path))))
+    chosen, *others = sorted(places, key=lambda path: bool(AVERAGE.search(".".join(path))))
     own = [layer for layer in every if layer is not places[chosen] and not any(map(layer.is_under, others))]
     note = f"the network under {'.'.join(chosen)!r} is meant, not {some([repr('.'.join(p)) for p in others])}"
     return [places[chosen], *own], {"prefix": note}
