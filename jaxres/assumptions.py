@@ -34,7 +34,8 @@ class Assumption:
     override: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"{self.text} ({self.basis}; override: {', '.join(self.override)})"
+        measured = ", as its statistics show" * (self.basis == "measured")
+        return f"{self.text}{measured} (override: {', '.join(self.override)})"
 
     def offering(self, keywords: Iterable[str]) -> "Assumption":
         """The same with only those of its flags that have these keywords."""

@@ -122,9 +122,8 @@ class Restoring:
         reference = self.found.graph if self.found and self.found.is_measured else None
         if not (reference or (answer and answer.is_gross)):
             return result
-        where = (answer.misfit if answer else next(key for key in body if key.endswith("/var"))).split("/")[
-            1:-1
-        ]
+        first = next(key.removesuffix("/var") for key in body if key.endswith("/var"))
+        where = (answer.misfit if answer else first).removeprefix("batch_stats/")
         differing = reference and wiring.differences(model.graph, reference, model.preprocessing.size)
         cause = (
             f"The source's network differs in {differing}: open it with jaxres.load"
@@ -132,7 +131,7 @@ class Restoring:
             else "Check the rename rules"
         )
         raise RestoreError(
-            f"The tensors fit the target's shapes, but from {'/'.join(where)} on, their batch norms stored other "
+            f"The tensors fit the target's shapes, but from {where} on, their batch norms stored other "
             "statistics than the target gives them, so it would not compute what the source did.",
             report,
             f"{cause}, or pass strict=False (--no-strict) to restore it anyway.",

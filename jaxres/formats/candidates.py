@@ -32,7 +32,7 @@ def by_shapes(file: TensorFile, hints: Hints, label: str) -> Networks:
         raise
     except JaxresError as error:
         raise UnrecognisedError(
-            f"{label} is no ResNet that jaxres can build: {str(error).rstrip('.')}. `jaxres inspect --tensors` lists "
+            f"{label} is no ResNet that jaxres knows: {str(error).rstrip('.')}. `jaxres inspect --tensors` lists "
             "its tensors. Fill a network of your own from them with jaxres.restore."
         ) from error
 
@@ -53,6 +53,9 @@ def _with_heads(file: TensorFile, network: Network) -> Networks:
     graph = network.graph
     pool, last = graph.by_name.get("pool"), graph.nodes[-1]
     if not pool or not isinstance(pool.layer, layers.GlobalPool) or last.name not in ("pool", "head"):
+        return {"": network}
+    # Of a known head, only ImageNet's is dragged along by a wrapper that has its own.
+    if graph.classes not in (0, 1000) or not parts.blocks(graph):
         return {"": network}
     if not any(len(file.entries[n].shape) in (2, 4) for n in network.others if not stored.is_state(n)):
         return {"": network}

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping
 
-from jaxres import settings
+from jaxres import layers, settings
 from jaxres.assumptions import Basis
 from jaxres.errors import JaxresError, UnrecognisedError, some, suggestion
 from jaxres.formats import candidates, recognise, scalings
@@ -55,7 +55,7 @@ def decide(file: TensorFile, hints: Hints, label: str, by_shapes: bool = True) -
     refuse_other_dimensions(file, label)
     if hints.dialect == layouts.DIALECT:
         return _of_shapes(file, hints, label)
-    may_search = by_shapes and not (file.graph or hints.dialect or _has_config(file))
+    may_search = by_shapes and not (file.graph or file.lacking or hints.dialect or _has_config(file))
     try:
         named = _decided(file, candidates.by_names(file, hints, label), hints)
     except UnrecognisedError as error:
@@ -91,6 +91,11 @@ def _of_shapes(file: TensorFile, hints: Hints, label: str) -> Decision:
         raise UnrecognisedError(f"{label} lacks some of its numbered blocks. Use the whole checkpoint.")
     if found.answer and found.answer.misfit:
         raise _misfit(label, found.answer, "")
+    if _has_unseen_shortcut(found.network):
+        raise UnrecognisedError(
+            f"No batch norm in {label} follows a shortcut without weights, so nothing shows where that puts its "
+            "zeros. Pass --shortcut pad, pad_end or pad_front."
+        )
     if not found.answer and not _is_plainly_residual(found.network):
         raise UnrecognisedError(
             f"{label} has the shapes of a ResNet, but neither its names nor any statistics of batch norm show how "
@@ -98,6 +103,13 @@ def _of_shapes(file: TensorFile, hints: Hints, label: str) -> Decision:
             "of your own from it with jaxres.restore."
         )
     return found
+
+
+def _has_unseen_shortcut(network: Network) -> bool:
+    graph = network.graph
+    padded = (graph.by_name[block.add] for block in parts.blocks(graph) if block.of_shortcut(layers.Pad))
+    later = [graph.nodes[graph.nodes.index(add) :] for add in padded]
+    return bool(later) and not any(isinstance(node.layer, layers.BatchNorm) for node in later[0])
 
 
 def _is_plainly_residual(network: Network) -> bool:
@@ -108,9 +120,8 @@ def _is_plainly_residual(network: Network) -> bool:
 
 
 def _misfit(label: str, answer: Answer, way_out: str) -> MisfitError:
-    layer = answer.misfit.rpartition("." if "." in answer.misfit else "/")[0]
     return MisfitError(
-        f"No wiring that jaxres knows fits {label}: from {layer} on, its batch norms stored other statistics than "
+        f"No wiring that jaxres knows fits {label}: from {answer.misfit} on, its batch norms stored other statistics than "
         f"the network would give them. If you know its wiring, give it with --activation, --shortcut or --wiring"
         f"{way_out}. Its tensors can also fill a network of your own, with jaxres.restore."
     )

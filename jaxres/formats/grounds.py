@@ -8,6 +8,7 @@ from jaxres.formats import hints as apply_hints
 from jaxres.formats import hub
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.deciding import Decision
+from jaxres.formats.dialects import dialects
 from jaxres.formats.evidence.search import LAYOUT, SIZE
 from jaxres.formats.structure import layouts
 from jaxres.graph.wiring import choices
@@ -49,7 +50,9 @@ def assumptions(
     is_stated, routine = decision.bases.get("mean") == "stated", list[Assumption]()
     assumed.pop("mean", None)
     told = list(
-        _of_names(file, decision, {h: text for h, text in assumed.items() if getattr(hints, h, None) is None})
+        _of_names(
+            file, decision, hints, {h: text for h, text in assumed.items() if getattr(hints, h, None) is None}
+        )
     )
     if not (hints.mean or hints.mean_image or hints.standardize):
         flags = tuple(map(settings.flag, _OF_INPUT))
@@ -76,7 +79,9 @@ def assumptions(
     return tuple(told), tuple(routine)
 
 
-def _of_names(file: TensorFile, decision: Decision, assumed: dict[str, str]) -> Iterator[Assumption]:
+def _of_names(
+    file: TensorFile, decision: Decision, hints: Hints, assumed: dict[str, str]
+) -> Iterator[Assumption]:
     """A dialect's note on its wiring holds only until that has been stated or measured."""
     answer = decision.answer
     wiring = tuple(
@@ -85,12 +90,12 @@ def _of_names(file: TensorFile, decision: Decision, assumed: dict[str, str]) -> 
     for hint, text in assumed.items():
         if hint != "dialect":
             yield Assumption(hint, text, "convention", (settings.flag(hint),))
-        elif not file.outputs_first:
-            yield Assumption(hint, text, "convention", ("--dialect", *wiring))
+        elif any(f"'{name}'" in text for name in dialects()):
+            yield Assumption(hint, text, "convention", ("--dialect",))
         elif not file.modules and (not answer or answer.misfit):
             yield Assumption(hint, text, "convention", wiring or ("--dialect",))
-    if answer and answer.misfit and not file.graph:
-        text = f"its statistics, which do not fit at {answer.misfit}, are merely stale"
+    if answer and answer.misfit and not file.graph and not hints.wiring_values:
+        text = f"its statistics are stale: they do not fit the network from {answer.misfit} on"
         yield Assumption("dialect", text, "convention", wiring)
 
 

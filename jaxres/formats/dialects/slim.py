@@ -4,7 +4,7 @@ from jaxres.formats.dialects import tf_conventions as tf
 from jaxres.formats.dialects.dialect import BLOCK, SLIM_LEAVES, Dialect
 
 _V1, _V2 = (f"block{{stage}}/unit_{{block}}/bottleneck_v{version}" for version in (1, 2))
-_WIRING = "the network is wired as slim's is by default; for an output_stride, restore into jaxres.create's"
+_WIRING = "the network is wired as slim's is by default"
 
 V1 = Dialect(
     name="slim-v1",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -16,7 +16,7 @@ Size = tuple[int, int]
 _FIRST_NORMS, _LEAST_AGREEMENT = 6, 4.5
 _MACS, _PIXELS, _MOST_IMAGES = 3e9, 2**15, 32
 _MOST_MACS, _LARGEST_SIDE, _LARGEST_MAP = 5e10, 320, 2**23
-_FLOORS = np.array([0.002, 0.03, 0.05])
+_FLOORS = np.array([0.0008, 0.03, 0.05])
 """Below these, the gap of the means and those of the variances are the images' doing."""
 _FOR_AN_EDGE, _EDGE_FLOOR = 5.0, 0.0002
 _HOPELESS, _PATIENCE, _PROMISING = 4.0, 12, 0.12
@@ -29,7 +29,7 @@ class Bench:
     def __init__(self) -> None:
         self.weights = Weights()
         self._probes: dict[Size, Meter] = {}
-        self._numbers: np.ndarray | None = None
+        self._numbers: dict[str, np.ndarray] = {}
         self._meters: dict[object, Meter] = {}
         self._counts: dict[Size, int] = {}
 
@@ -41,26 +41,22 @@ class Bench:
         totals = enumerate(itertools.accumulate(seen.agreement for seen in first), start=1)
         return any(total / math.sqrt(count) > _LEAST_AGREEMENT for count, total in totals)
 
-    def meter(self, network: Network, size: Size) -> Meter:
+    def meter(self, network: Network, size: Size, kind: str) -> Meter:
         """The one whose images are fitted to this network's stem."""
         size, bands = _limited(size), network.graph.inputs[IMAGE][-1]
-        key = size, tuple(seen.key for seen in inputs.first_norms(self._probe(network, size), network))
+        key = size, kind, tuple(seen.key for seen in inputs.first_norms(self._probe(network, size), network))
         if key not in self._meters:
             if size not in self._counts:
                 affordable = min(_MACS // costs.count_macs(network.graph, size), _PIXELS // math.prod(size))
                 self._counts[size] = int(np.clip(affordable, 6 if min(size) > 100 else 12, _MOST_IMAGES))
-            components = drawing.components(self._counts[size], size, bands)
-            numbers = inputs.fit(network, components, self.weights, self._numbers)
-            self._numbers = numbers if self._numbers is None else self._numbers
+            components = drawing.components(kind, self._counts[size], size, bands)
+            numbers = inputs.fit(network, components, self.weights, self._numbers.get(kind))
+            self._numbers.setdefault(kind, numbers)
             self._meters[key] = Meter(inputs.images(components, numbers), self.weights)
         self._meters[key] = self._meters.pop(key)
         for old in list(self._meters.values())[:-_KEPT_METERS]:
             old.forget()
         return self._meters[key]
-
-    def norms(self, network: Network, size: Size) -> Iterator[Seen]:
-        """As `Meter.norms`."""
-        return self.meter(network, size).norms(network)
 
     def _probe(self, network: Network, size: Size) -> Meter:
         size = _limited(size)

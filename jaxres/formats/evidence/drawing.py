@@ -1,4 +1,4 @@
-"""Images with the statistics of photographs: overlapping discs whose radii follow a power law, and some texture."""
+"""Images that stand in for a network's training images. They are always the same."""
 
 import functools
 
@@ -11,16 +11,18 @@ _FINER = 2
 """They are drawn this many times larger, so that edges are smooth."""
 _TEXTURE = 0.15
 _OCTAVES = 4
+KINDS = ("discs", "clouds", "noise")
+"""Overlapping discs whose radii follow a power law have the statistics of photographs. The others have no edges."""
 
 
 @functools.lru_cache(3)
-def components(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
+def components(kind: str, count: int, size: tuple[int, int], bands: int) -> np.ndarray:
     """The brightness in octaves of detail from the finest on, what is left of it, and the colour.
 
-    They add up to images with a mean of 0 in each band and a deviation of 1, which are always the same.
+    They add up to images with a mean of 0 in each band and a deviation of 1.
     """
     rng = np.random.default_rng(0)
-    images = np.stack([_discs(rng, size, bands) + _TEXTURE * _texture(rng, size) for _ in range(count)])
+    images = np.stack([_image(kind, rng, size, bands) for _ in range(count)])
     images -= images.mean((0, 1, 2))
     images /= images.std()
     levels = [images.mean(-1, keepdims=True)]
@@ -37,6 +39,15 @@ def textures(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
     return np.array(found, np.float32)
 
 
+def _image(kind: str, rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.ndarray:
+    if kind == "noise":
+        return rng.normal(size=(*size, bands))
+    if kind == "clouds":
+        colours = np.stack([_cloud(rng, size, 1.2) for _ in range(bands)], -1) + rng.normal(0, 0.3, bands)
+        return np.asarray(_cloud(rng, size, 1.2)[..., None] + rng.normal(0, 0.3) + 0.4 * colours)
+    return np.asarray(_discs(rng, size, bands) + _TEXTURE * _texture(rng, size))
+
+
 def _discs(rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.ndarray:
     height, width = (side * _FINER for side in size)
     radii = max(height, width) / rng.uniform(1 / _LARGEST, 1 / _SMALLEST, _DISCS)
@@ -51,12 +62,17 @@ def _discs(rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.nd
     return np.asarray(colours[disc].reshape(size[0], _FINER, size[1], _FINER, bands).mean((1, 3)))
 
 
-def _texture(rng: np.random.Generator, size: tuple[int, int]) -> np.ndarray:
-    """Noise whose amplitude falls with the frequency, stronger in some places than in others."""
+def _cloud(rng: np.random.Generator, size: tuple[int, int], power: float) -> np.ndarray:
+    """Noise whose amplitude falls with this power of the frequency."""
     frequency = np.hypot(np.fft.fftfreq(size[0])[:, None], np.fft.rfftfreq(size[1]))
     frequency[0, 0] = np.inf
-    fine, coarse = (np.fft.irfft2(np.fft.rfft2(rng.normal(size=size)) / frequency**p, size) for p in (1, 2))
-    return np.asarray(fine / fine.std() * np.exp(0.7 * coarse / coarse.std()))[..., None]
+    found = np.fft.irfft2(np.fft.rfft2(rng.normal(size=size)) / frequency**power, size)
+    return np.asarray(found / (found.std() or 1))
+
+
+def _texture(rng: np.random.Generator, size: tuple[int, int]) -> np.ndarray:
+    """It is stronger in some places than in others."""
+    return np.asarray(_cloud(rng, size, 1) * np.exp(0.7 * _cloud(rng, size, 2)))[..., None]
 
 
 def _blurred(x: np.ndarray, reach: int) -> np.ndarray:

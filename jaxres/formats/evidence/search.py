@@ -6,26 +6,29 @@ import hashlib
 import json
 import math
 import pathlib
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from jaxres import cache
 from jaxres.errors import JaxresError
 from jaxres.formats import scalings
 from jaxres.formats.common.network import Network
-from jaxres.formats.evidence import bench, scaling
+from jaxres.formats.evidence import bench, drawing, scaling
 from jaxres.formats.evidence.bench import Bench, Size
+from jaxres.formats.evidence.meter import Meter, Seen
 from jaxres.graph.wiring import choices, parts
 from jaxres.preprocessing import Preprocessing
 
-LAYOUT, SIZE = "layout", "size"
+LAYOUT, SIZE, _IMAGES = "layout", "size", "images"
 MARGINS = {
     LAYOUT: 1.0,
     "stem_activation": 1.5,
-    "activation": 1.5,
+    "activation": 1.0,
     "first_shortcut_input": 1.5,
     "identity_input": 1.5,
     "block_end": 1.5,
     "stem_pool": 2.0,
+    _IMAGES: 1.0,
     "shortcut": 1.3,
     "shortcut_input": 1.0,
     "stride": 1.3,
@@ -147,8 +150,8 @@ class _Search:
         self._unit = (1 + norms / _NORMS_FOR_TWICE) * (_FOR_A_DIALECT if question.is_named else 1)
 
     def run(self) -> Answer:
-        names, settled = [name for name in MARGINS if name in self._question.open], set[str]()
-        for name in names * _MOST_ROUNDS:
+        names, settled = [name for name in MARGINS if name in {*self._question.open, _IMAGES}], set[str]()
+        for name in names * _MOST_ROUNDS if len(names) > 1 else ():
             if name not in settled:
                 settled = {name} if self._improve(name) else settled | {name}
         seen = list(self._norms(self._values))
@@ -157,18 +160,22 @@ class _Search:
         if misfit and self._question.is_named and not bench.misfit(self._norms({}), *_GROSS_MISFIT):
             self._values, self._clear = {}, {}
         if "mean" in self._question.open:
-            network, size = self._network(self._values), self._question.size(self._values)
-            usual, images = (
-                self._question.preprocessing.replace(size=size),
-                self._bench.meter(network, size).images,
-            )
+            network, images = self._network(self._values), self._meter(self._values).images
+            usual = self._question.preprocessing.replace(size=self._question.size(self._values))
             name, self._clear["mean"] = scaling.choose(usual, images, network.graph.classes)
             self._values |= {"mean": name} if name else {}
+        self._values.pop(_IMAGES, None)
         clear = [name for name, is_clear in self._clear.items() if is_clear]
-        return Answer(self._values, clear, misfit.origin if misfit else "", bool(gross))
+        return Answer(
+            self._values, clear, re.sub(r"[./][^./]*$", "", misfit.origin) if misfit else "", bool(gross)
+        )
 
-    def _norms(self, values: Mapping[str, str]) -> Iterator[bench.Seen]:
-        return self._bench.norms(self._network(values), self._question.size(values))
+    def _norms(self, values: Mapping[str, str]) -> Iterator[Seen]:
+        return self._meter(values).norms(self._network(values))
+
+    def _meter(self, values: Mapping[str, str]) -> Meter:
+        kind = values.get(_IMAGES, drawing.KINDS[0])
+        return self._bench.meter(self._network(values), self._question.size(values), kind)
 
     def _network(self, values: Mapping[str, str]) -> Network:
         if (key := frozenset(values.items())) not in self._networks:
@@ -215,6 +222,8 @@ class _Search:
             yield rest
         if name == LAYOUT:
             usual, *others = question.networks
+        elif name == _IMAGES:
+            usual, *others = drawing.KINDS
         elif name == SIZE:
             side = max(question.preprocessing.size)
             smallest = 28 if question.preprocessing.bands == 1 else 32

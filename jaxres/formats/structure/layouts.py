@@ -94,7 +94,8 @@ def _layouts(own: list[Stored]) -> Iterator[_Layout]:
         raise NoResNetError("its norms keep no statistics, so nothing shows their kind or its wiring")
     used = [norm for norm in every if norm.has_run] or every
     parses = blocks.parses(own[0], own)
-    if not any(unit.is_block for unit in parses[0]):
+    parses = [parse for parse in parses if any(unit.is_block for unit in parse)]
+    if not parses:
         raise NoResNetError("its convolutions make no residual block")
     for number, parse in enumerate(parses, start=1):
         for spare, units in _with_and_without_spares(_without_tail(parse, own)).items():

@@ -174,9 +174,10 @@ def test_without_its_head_a_network_is_a_backbone(written, edited, name):
     assert whole.keys() - flat(model.variables).keys() == {"params/head/kernel", "params/head/bias"}
 
 
-def test_a_hidden_dense_layer_is_not_taken_for_the_head(edited):
+def test_a_hidden_dense_layer_is_kept_before_the_head(edited):
     more = {"resnet_model/dense_1/kernel": np.ones((7, 2), "f4")}
-    assert jaxres.load(edited("official-v2-basic", lambda tensors: tensors | more)).num_classes == 0
+    model = jaxres.load(edited("official-v2-basic", lambda tensors: tensors | more))
+    assert (model.num_classes, model.variables["params"]["neck"]["dense1"]["bias"].shape) == (2, (7,))
 
 
 @pytest.mark.parametrize("name", ["slim-v2", "official-v1-basic"])

@@ -46,6 +46,7 @@ CHAINS = {
     "avg-pool": [layers.AvgPool(3, 2, "same"), layers.AvgPool((2, 3), 1, "same", count_padding=True)],
     "avg-pool-ceil": [layers.AvgPool(3, 2, "symmetric", True, True), layers.AvgPool(2, 2, ceil=True)],
     "avg-pool-zeros": [layers.Pad((1, 1), (1, 1)), layers.AvgPool(3, 2, "symmetric")],
+    "blur": [layers.BlurPool(), layers.BlurPool((1, 2))],
     "bins": [layers.BinPool(6), layers.BinPool(3)],
     "equal-bins": [layers.BinPool(2, True), layers.BinPool(3, True)],
     "padded": [layers.Pad((1, 0), (0, 2), (1, 2)), layers.GlobalPool(True), layers.Pad(channels=(2, 1))],
