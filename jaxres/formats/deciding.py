@@ -13,7 +13,8 @@ from jaxres.formats.candidates import Networks
 from jaxres.formats.common.network import Network
 from jaxres.formats.common.reading import TensorFile
 from jaxres.formats.dimensions import refuse_other_dimensions
-from jaxres.formats.evidence import scaling, search
+from jaxres.formats.evidence import folded, scaling, search
+from jaxres.formats.evidence.meter import Weights
 from jaxres.formats.evidence.search import LAYOUT, SIZE, Answer, Question
 from jaxres.formats.structure import layouts
 from jaxres.formats.torch import architecture
@@ -142,6 +143,13 @@ def _decided(file: TensorFile, networks: Networks, hints: Hints) -> Decision:
         open_ = set(question.open) - given.keys()
         answer = search.answer(dataclasses.replace(question, given={**question.given, **given}, open=open_))
     values = dict(answer.values) if answer else {}
+    if not answer and "mean" in question.open and not file.lacking:
+        uncentred = folded.scaling(question.network({}), Weights())
+        values |= (
+            {"mean": uncentred}
+            if uncentred in scaling.candidates(question.preprocessing).keys() - {""}
+            else {}
+        )
     network = dataclasses.replace(question, given={**question.given, **given}).network(values)
     preprocessing = question.preprocessing
     if SIZE in values:
@@ -149,7 +157,7 @@ def _decided(file: TensorFile, networks: Networks, hints: Hints) -> Decision:
         preprocessing = preprocessing.replace(size=size, crop=0.875 if size[0] > _SMALL else 1.0)
     if not (hints.mean or hints.std or hints.mean_image or hints.standardize):
         preprocessing = scaling.candidates(preprocessing)[values.get("mean", "")]
-    clear: dict[str, Basis] = dict.fromkeys(answer.clear if answer else (), "measured")
+    clear: dict[str, Basis] = dict.fromkeys(answer.clear if answer else values, "measured")
     bases = clear | {name: basis for name, basis in bases.items() if name not in values}
     conventions = dataclasses.replace(network.conventions, preprocessing=preprocessing)
     chosen = values.get(LAYOUT, next(iter(networks)))

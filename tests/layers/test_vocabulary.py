@@ -18,6 +18,7 @@ RAMP = np.arange(9, dtype="f4").reshape(1, 3, 3, 1)
         (layers.AvgPool(2, 2, "same"), [[2, 3.5], [6.5, 8]]),
         (layers.AvgPool(2, 2, "same", count_padding=True), [[2, 1.75], [3.25, 2]]),
         (layers.BinPool(2), [[2, 3], [5, 6]]),
+        (layers.BlurPool(), [[2, 3], [5, 6]]),
         (layers.Subsample(2), [[0, 2], [6, 8]]),
         (layers.Pad((1, 0)), [[0, 0, 0], [0, 1, 2], [3, 4, 5], [6, 7, 8]]),
         (layers.Scale(2.0), 2 * RAMP[0, ..., 0]),

@@ -1,6 +1,7 @@
 """Images that stand in for a network's training images. They are always the same."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -11,8 +12,8 @@ _FINER = 2
 """They are drawn this many times larger, so that edges are smooth."""
 _TEXTURE = 0.15
 _OCTAVES = 4
-KINDS = ("discs", "clouds", "noise")
-"""Overlapping discs whose radii follow a power law have the statistics of photographs. The others have no edges."""
+KINDS = ("discs", "clouds", "noise", "strokes")
+"""Overlapping discs whose radii follow a power law have the statistics of photographs. Strokes are like handwriting."""
 
 
 @functools.lru_cache(3)
@@ -40,6 +41,8 @@ def textures(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
 
 
 def _image(kind: str, rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.ndarray:
+    if kind == "strokes":
+        return np.repeat(_strokes(rng, size)[..., None], bands, -1)
     if kind == "noise":
         return rng.normal(size=(*size, bands))
     if kind == "clouds":
@@ -60,6 +63,17 @@ def _discs(rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.nd
             down, across = (slice(max(int(at - radius), 0), int(at + radius) + 1) for at in (y, x))
             disc[down, across][(rows[down] - y) ** 2 + (columns[across] - x) ** 2 <= radius**2] = number
     return np.asarray(colours[disc].reshape(size[0], _FINER, size[1], _FINER, bands).mean((1, 3)))
+
+
+def _strokes(rng: np.random.Generator, size: tuple[int, int]) -> np.ndarray:
+    """A bright Bezier curve in the middle of a black image."""
+    t, corners = np.linspace(0, 1, 48)[:, None], (0.5 + rng.uniform(-0.45, 0.45, (6, 2))) * size
+    curve = sum(math.comb(5, i) * t**i * (1 - t) ** (5 - i) * corner for i, corner in enumerate(corners))
+    pixels = np.stack(np.mgrid[: size[0], : size[1]], -1)[:, :, None]
+    distance = np.linalg.norm(pixels - (curve - np.mean(curve, 0)) * 1.4 - np.divide(size, 2), axis=-1).min(
+        -1
+    )
+    return np.asarray(np.clip(max(size) / 16 - distance, 0, 1))
 
 
 def _cloud(rng: np.random.Generator, size: tuple[int, int], power: float) -> np.ndarray:

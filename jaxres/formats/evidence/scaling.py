@@ -14,7 +14,9 @@ _SMALL = 64
 """Up to this side, images are likely those of a well-known set."""
 _FOR_CONVENTION = {True: 2.0, False: 3.5}
 """How much likelier than the convention another scaling must be, as a logarithm, for small and for large images."""
-_FOR_REVERSED, _CLEAR = 4.0, 3.0
+_FOR_REVERSED, _FOR_ANOTHER_SET, _CLEAR = 4.0, 3.0, 3.0
+_CLASSES = {"CIFAR-100'": (0, 20, 100), "CIFAR-10'": (0, 10, 100)}
+"""Those of the networks that usually have a set's scaling."""
 _BLACK_SHARES = (0.0, 0.07, 0.134, 0.25)
 """Of a training image: a crop after padding 32 px by 4 is 13.4% black, on average."""
 _MEAN_ERROR = 0.012
@@ -67,6 +69,7 @@ def choose(convention: Preprocessing, images: np.ndarray, classes: int) -> tuple
     scores = {
         name: float(np.logaddexp.reduce(list(_likelihoods(own, (*_ANY, *known), mean, deviation))))
         - _FOR_REVERSED * (own.channels != convention.channels)
+        - _FOR_ANOTHER_SET * any(word in name and classes not in counts for word, counts in _CLASSES.items())
         for name, own in every.items()
     }
     best = max(scores, key=lambda name: scores[name] + _FOR_CONVENTION[is_small] * (not name))

@@ -32,9 +32,9 @@ MARGINS = {
     "shortcut": 1.3,
     "shortcut_input": 1.0,
     "stride": 1.3,
+    "strides": 2.0,
     "shrink": 2.2,
     SIZE: 4.0,
-    "strides": 2.0,
     "stem_stride": 4.5,
     "padding": 1.7,
     "pool": 1.0,
@@ -42,8 +42,11 @@ MARGINS = {
 """What is measured, in this order, and the gain that it takes to leave its convention, in a network of few norms."""
 _NORMS_FOR_TWICE = 50
 _FOR_A_DIALECT, _FOR_A_PREFERENCE = 1.5, 3.0
+_CLOSE_CALLS = {"leaky_relu:0.01": 2.5}
 _OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
 """Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
+_RIVALS = {SIZE, "strides", "stem_stride", "shrink"}
+"""Each can do part of another's work, so each is also tried in place of the others."""
 _OF_EDGES = {"stride", "shrink"}
 _TRIED = {
     "activation": (
@@ -186,10 +189,10 @@ class _Search:
 
     def _improve(self, name: str) -> bool:
         """Gives one choice its best value, and says whether that is a new one."""
-        margin = MARGINS[name] * self._unit * (_FOR_A_PREFERENCE if name in self._question.preferred else 1)
+        margin = self._cost({name: ""})
         first, gains, edges = self._values, [], self._edges() if name in _OF_EDGES else set()
         for values in self._others(name):
-            needed = margin * ((name in values) - (name in self._values)) + margin / 5
+            needed = self._cost(values) - self._cost(self._values) + margin / 5
             try:
                 self._network(values)
             except JaxresError:  # The network cannot be made so, or is too deep for such images.
@@ -208,6 +211,14 @@ class _Search:
         self._clear[name] = name in self._values or bool(gains and max(gains) < -1)
         return self._values is not first
 
+    def _cost(self, values: Mapping[str, str]) -> float:
+        """The gain that it takes to leave the conventions for these values."""
+        preferred = self._question.preferred
+        factors = {
+            n: _FOR_A_PREFERENCE if n in preferred else _CLOSE_CALLS.get(v, 1) for n, v in values.items()
+        }
+        return self._unit * sum(MARGINS[name] * factor for name, factor in factors.items())
+
     def _edges(self) -> set[str]:
         """The norms after the convolutions that usually have the strides."""
         graph = self._network({key: self._values[key] for key in self._values.keys() & {LAYOUT}}).graph
@@ -223,7 +234,7 @@ class _Search:
         if name == LAYOUT:
             usual, *others = question.networks
         elif name == _IMAGES:
-            usual, *others = drawing.KINDS
+            usual, *others = drawing.KINDS[: None if question.preprocessing.bands == 1 else -1]
         elif name == SIZE:
             side = max(question.preprocessing.size)
             smallest = 28 if question.preprocessing.bands == 1 else 32
@@ -240,6 +251,8 @@ class _Search:
         for value in others:
             if value not in (usual, self._values.get(name)):
                 yield rest | {name: value}
+                if name in _RIVALS and rest.keys() & _RIVALS:
+                    yield {key: rest[key] for key in rest if key not in _RIVALS} | {name: value}
 
 
 def _other_strides(present: str) -> list[str]:

@@ -57,6 +57,8 @@ def suggested(network: Network, modules: Modules) -> dict[str, str]:
         raise JaxresError(f"it has a {unknown.kind}, which jaxres lacks")
     kinds = {_activation(module) for module in body} - {None}
     found = {"activation": str(kinds.pop())} if len(kinds) == 1 else {}
+    if any(_activation(modules[name]) for name in names[stem:first]):
+        found["stem_activation"] = "on"
     if pool := next((modules[name] for name in names[stem:first] if modules[name].kind == "MaxPool2d"), None):
         found |= _stem_pool(pool.settings)
     elif any(module.name.startswith(("torchvision.", "timm.")) for module in body):
