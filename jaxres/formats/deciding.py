@@ -122,9 +122,9 @@ def _is_plainly_residual(network: Network) -> bool:
 
 def _misfit(label: str, answer: Answer, way_out: str) -> MisfitError:
     return MisfitError(
-        f"No wiring that jaxres knows fits {label}: from {answer.misfit} on, its batch norms stored other statistics than "
-        f"the network would give them. If you know its wiring, give it with --activation, --shortcut or --wiring"
-        f"{way_out}. Its tensors can also fill a network of your own, with jaxres.restore."
+        f"No wiring that jaxres knows fits {label}: from {answer.misfit} on, its batch norms stored other "
+        "statistics than the network would give them. If you know its wiring, give it with --activation, --shortcut "
+        f"or --wiring{way_out}. Its tensors can also fill a network of your own, with jaxres.restore."
     )
 
 

@@ -1,7 +1,8 @@
 """Usage: torch_home_made.py OUT COUNT. Random ResNets as people write them, under names that mean nothing.
 
 Each gets its statistics from passes over smooth noise. NUMBER.npz has an input, PyTorch's logits and what was drawn.
-`children`, `fastai`, `mlp_head` and the `whole_*` models are a narrow torchvision ResNet, changed as people do.
+`children`, `fastai`, `mlp_head` and the `whole_*` models are a narrow torchvision ResNet, changed as people do,
+and `blur` and `average` are timm's anti-aliased ones.
 """
 
 import json
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 from torch import nn
 from torch.nn import functional
@@ -206,3 +208,10 @@ write(
         "state_dict": {("head." if k[:2] == "fc" else "backbone.") + k: v for k, v in weights(own).items()},
     },
 )
+
+for name, layer in {"blur": timm.layers.BlurPool2d, "average": nn.AvgPool2d}.items():
+    narrow = {"channels": (8, 8, 16, 16), "num_classes": 5, "aa_layer": layer, "zero_init_last": False}
+    model = timm.models.ResNet(timm.models.resnet.BasicBlock, (1, 1, 1, 1), **narrow)
+    x = images(2, 64)
+    torch.save(model.state_dict(), OUT / f"{name}.pth")
+    np.savez(OUT / f"{name}.npz", x=x.permute(0, 2, 3, 1).numpy(), y=model.eval()(x).numpy())

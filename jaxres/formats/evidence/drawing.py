@@ -69,7 +69,7 @@ def _strokes(rng: np.random.Generator, size: tuple[int, int]) -> np.ndarray:
     """A bright Bezier curve in the middle of a black image."""
     t, corners = np.linspace(0, 1, 48)[:, None], (0.5 + rng.uniform(-0.45, 0.45, (6, 2))) * size
     curve = sum(math.comb(5, i) * t**i * (1 - t) ** (5 - i) * corner for i, corner in enumerate(corners))
-    pixels = np.stack(np.mgrid[: size[0], : size[1]], -1)[:, :, None]
+    pixels = np.moveaxis(np.indices(size), 0, -1)[:, :, None]
     distance = np.linalg.norm(pixels - (curve - np.mean(curve, 0)) * 1.4 - np.divide(size, 2), axis=-1).min(
         -1
     )

@@ -31,12 +31,12 @@ MARGINS = {
     _IMAGES: 1.0,
     "shortcut": 1.3,
     "shortcut_input": 1.0,
+    "padding": 2.0,
     "stride": 1.3,
     "strides": 2.0,
     "shrink": 2.2,
     SIZE: 4.0,
     "stem_stride": 4.5,
-    "padding": 1.7,
     "pool": 1.0,
 }
 """What is measured, in this order, and the gain that it takes to leave its convention, in a network of few norms."""
@@ -45,9 +45,9 @@ _FOR_A_DIALECT, _FOR_A_PREFERENCE = 1.5, 3.0
 _CLOSE_CALLS = {"leaky_relu:0.01": 2.5}
 _OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
 """Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
-_RIVALS = {SIZE, "strides", "stem_stride", "shrink"}
+_RIVALS = {SIZE, "strides", "stem_stride", "shrink", "padding"}
 """Each can do part of another's work, so each is also tried in place of the others."""
-_OF_EDGES = {"stride", "shrink"}
+_OF_EDGES = {"padding", "stride", "shrink"}
 _TRIED = {
     "activation": (
         "relu",
@@ -248,6 +248,8 @@ class _Search:
             usual = choices.CHOICES[name].read(base) or ""
             others = list(_TRIED.get(name) or choices.CHOICES[name].usual(base)) if usual else []
             others = _other_strides(self._values.get(name, usual)) if name == "strides" and usual else others
+            if name == "stem_pool" and choices.CHOICES["padding"].read(base) == "same":
+                others = [own.replace("symmetric", "same") for own in others]
         for value in others:
             if value not in (usual, self._values.get(name)):
                 yield rest | {name: value}

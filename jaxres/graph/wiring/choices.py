@@ -78,12 +78,14 @@ def _with_stem_activation(graph: Graph, value: str) -> Graph:
 
 
 def _of_setting(
-    phrase: str, kind: type, name: str, convert: Callable[[str], Any], words: Sequence[str]
+    phrase: str, kind: Any, name: str, convert: Callable[[str], Any], words: Sequence[str]
 ) -> Choice:
     """A setting that layers of a kind share. It is one of `words`, or else a number."""
 
     def nodes(graph: Graph) -> list[Node]:
-        own = (node for node in graph.nodes if isinstance(node.layer, kind) and "/se/" not in node.name)
+        own = (
+            node for node in graph.nodes if isinstance(node.layer, kind) and "/shortcut/pool" not in node.name
+        )
         return [node for node in own if not words or getattr(node.layer, name) in words]
 
     def read(graph: Graph) -> str | None:
@@ -161,7 +163,9 @@ CHOICES: Mapping[str, Choice] = {
     "activation": _of_activations("the activation is {}", in_head=False),
     "head_activation": _of_activations("the head's activation is {}", in_head=True),
     "pool": Choice("the last pool takes the {}", _pool, _with_pool, _pools),
-    "padding": _of_setting("the padding is {}", layers.Conv, "padding", str, ("symmetric", "same")),
+    "padding": _of_setting(
+        "the padding is {}", layers.Conv | layers.MaxPool, "padding", str, ("symmetric", "same")
+    ),
     "epsilon": _of_setting("batch norm's epsilon is {}", layers.BatchNorm, "epsilon", float, ()),
 }
 
