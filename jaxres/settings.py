@@ -176,7 +176,9 @@ class Hints(Settings):
         None, "NAME", "read the tensor names as this dialect's"
     )
     prefix: str | None = option(None, "TEXT", "where a file holds several networks, the prefix of one")
-    stride: Word | None = option(None, "v1|v1.5", "the convolution that has a stage's stride; also end")
+    stride: Word | None = option(
+        None, "v1|v1.5", "the convolution that has a stage's stride; also second, end"
+    )
     activation: Word | None = option(None, "NAME", "such as relu, silu, gelu or leaky_relu:0.1")
     shortcut: Word | None = option(
         None, "NAME", "where the shape changes: conv, pool_conv, pad, pool_pad, pad_end and so on"

@@ -54,10 +54,13 @@ def _with_heads(file: TensorFile, network: Network) -> Networks:
     pool, last = graph.by_name.get("pool"), graph.nodes[-1]
     if not pool or not isinstance(pool.layer, layers.GlobalPool) or last.name not in ("pool", "head"):
         return {"": network}
-    # Of a known head, only ImageNet's is dragged along by a wrapper that has its own.
-    if graph.classes not in (0, 1000) or not parts.blocks(graph):
-        return {"": network}
-    if not any(len(file.entries[n].shape) in (2, 4) for n in network.others if not stored.is_state(n)):
+    # Of a known head, only ImageNet's is dragged along by a wrapper that has its own. Others may lead on.
+    shapes = [file.entries[name].shape for name in network.others if not stored.is_state(name)]
+    is_dragged = graph.classes in (0, 1000)
+    is_open = any(
+        len(own) in (2, 4) if is_dragged else len(own) == 2 and graph.classes in own for own in shapes
+    )
+    if not is_open or not parts.blocks(graph):
         return {"": network}
     known = {name for key, name in network.origins.items() if key.startswith("params/head/")}
     body = {key: name for key, name in network.origins.items() if name not in known}
@@ -69,6 +72,7 @@ def _with_heads(file: TensorFile, network: Network) -> Networks:
         if any(layer.kind == "conv" and layer.size > 1 for layer in near):  # A decoder, or another network.
             break
         heads = [own for own in head.find(graph.shapes()[pool.name][-1], near) if own.is_whole(near)]
+        heads = [own for own in heads if is_dragged or set(own.chain[0].names.values()) == known]
         if heads and not (known and [set(own.names.values()) for own in heads[0].chain] == [known]):
             return {f"head-{own.last}": _with_head(file, network, body, own) for own in heads[:3]}
     return {"": network}

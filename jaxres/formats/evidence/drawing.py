@@ -12,7 +12,8 @@ _FINER = 2
 """They are drawn this many times larger, so that edges are smooth."""
 _TEXTURE = 0.15
 _OCTAVES = 4
-KINDS = ("discs", "clouds", "noise", "strokes")
+_THUMBNAIL = 32
+KINDS = ("discs", "enlarged", "clouds", "noise", "strokes")
 """Overlapping discs whose radii follow a power law have the statistics of photographs. Strokes are like handwriting."""
 
 
@@ -43,12 +44,21 @@ def textures(count: int, size: tuple[int, int], bands: int) -> np.ndarray:
 def _image(kind: str, rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.ndarray:
     if kind == "strokes":
         return np.repeat(_strokes(rng, size)[..., None], bands, -1)
+    if kind == "enlarged" and min(size) > _THUMBNAIL:  # As CIFAR's are, for a network from ImageNet.
+        return _enlarged(_image("discs", rng, (_THUMBNAIL, _THUMBNAIL), bands), size)
     if kind == "noise":
         return rng.normal(size=(*size, bands))
     if kind == "clouds":
         colours = np.stack([_cloud(rng, size, 1.2) for _ in range(bands)], -1) + rng.normal(0, 0.3, bands)
         return np.asarray(_cloud(rng, size, 1.2)[..., None] + rng.normal(0, 0.3) + 0.4 * colours)
     return np.asarray(_discs(rng, size, bands) + _TEXTURE * _texture(rng, size))
+
+
+def _enlarged(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bilinearly."""
+    places = (((np.arange(side) + 0.5) * _THUMBNAIL / side - 0.5).clip(0, _THUMBNAIL - 1) for side in size)
+    down, across = (np.maximum(1 - abs(own[:, None] - np.arange(_THUMBNAIL)), 0) for own in places)
+    return np.asarray(np.moveaxis(down @ np.moveaxis(image, -1, 0) @ across.T, 0, -1))
 
 
 def _discs(rng: np.random.Generator, size: tuple[int, int], bands: int) -> np.ndarray:

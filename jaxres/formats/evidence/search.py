@@ -38,6 +38,7 @@ MARGINS = {
     SIZE: 4.0,
     "stem_stride": 4.5,
     "pool": 1.0,
+    "head_order": 1.0,
 }
 """What is measured, in this order, and the gain that it takes to leave its convention, in a network of few norms."""
 _NORMS_FOR_TWICE = 50
@@ -61,7 +62,7 @@ _TRIED = {
         "tanh",
     ),
     "stem_pool": ("none", "symmetric", "2x2", "unstrided"),
-    "stride": ("v1.5", "v1"),
+    "stride": ("v1.5", "v1", "second"),
 }
 _SIDES, _MOST_ROUNDS = (64, 112, 224), 4
 _MISFIT, _GROSS_MISFIT = (0.06, 15.0), (0.5, 30.0)
@@ -235,6 +236,7 @@ class _Search:
             usual, *others = question.networks
         elif name == _IMAGES:
             usual, *others = drawing.KINDS[: None if question.preprocessing.bands == 1 else -1]
+            others = [own for own in others if own != "enlarged" or min(question.size(rest)) > _SIDES[0]]
         elif name == SIZE:
             side = max(question.preprocessing.size)
             smallest = 28 if question.preprocessing.bands == 1 else 32
@@ -248,6 +250,14 @@ class _Search:
             usual = choices.CHOICES[name].read(base) or ""
             others = list(_TRIED.get(name) or choices.CHOICES[name].usual(base)) if usual else []
             others = _other_strides(self._values.get(name, usual)) if name == "strides" and usual else others
+            is_shrunk = choices.CHOICES["stem_pool"].read(base) not in ("none", None)
+            if (
+                name == "strides" and is_shrunk and usual.startswith("1")
+            ):  # Smaller images would look like that.
+                others = [own for own in others if own.startswith("1")]
+            # Smooth images would look like that, and it is more often they than a dialect's pool that changed.
+            if name == "stem_pool" and is_shrunk and question.is_named:
+                others.remove("2x2")
             if name == "stem_pool" and choices.CHOICES["padding"].read(base) == "same":
                 others = [own.replace("symmetric", "same") for own in others]
         for value in others:
@@ -255,6 +265,8 @@ class _Search:
                 yield rest | {name: value}
                 if name in _RIVALS and rest.keys() & _RIVALS:
                     yield {key: rest[key] for key in rest if key not in _RIVALS} | {name: value}
+                if value == "enlarged" and "stem_pool" in rest:  # On smooth images a pool seems smaller.
+                    yield {key: rest[key] for key in rest if key != "stem_pool"} | {name: value}
 
 
 def _other_strides(present: str) -> list[str]:

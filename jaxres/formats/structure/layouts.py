@@ -23,6 +23,7 @@ DIALECT = "structure"
 AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|_k(\.|$)")
 """In the prefix of a network that is the moving average of another."""
 _MOST_BANDS, _MOST_LAYERS, _MOST_LAYOUTS = 4, 5000, 24
+_PYRAMID = 6
 
 
 class NoResNetError(JaxresError):
@@ -105,7 +106,7 @@ def _layouts(own: list[Stored]) -> Iterator[_Layout]:
                 left = [x for x in own if x not in body and (x.kind != "norm" or x in placing.left)]
                 outside = [layer for layer in left if not _block_of(layer, units)]
                 heads = [found for found in head.find(units[-1].outputs, outside) if found.is_whole(outside)]
-                transitions = ["pooled", "strided", "unshrunk"] if is_widened else ["pooled"]
+                transitions = ["pooled", "strided", "unshrunk"] if is_widened else ["unshrunk"]
                 ends: list[head.Head | None] = [*heads[:3]] or [None]
                 for transition, found in itertools.product(transitions, ends):
                     words = (
@@ -143,8 +144,11 @@ def _with_and_without_spares(units: list[Unit]) -> dict[str, list[Unit]]:
 
 
 def _is_transition(units: Sequence[Unit], unit: Unit) -> bool:
-    before = units[: units.index(unit)]
-    return not unit.is_block and unit.outputs > unit.inputs and any(own.is_block for own in before)
+    """Whether it is a plain convolution that widens the map between two blocks."""
+    if unit.is_block or unit.outputs <= unit.inputs:
+        return False
+    place = units.index(unit)
+    return all(any(own.is_block for own in side) for side in (units[:place], units[place:]))
 
 
 def _block_of(layer: Stored, units: Sequence[Unit]) -> Unit | None:
@@ -190,7 +194,9 @@ def _network(file: TensorFile, layout: _Layout, assumed: dict[str, str]) -> Netw
         suffix, stride = str(number) * (number > 1), 2 if is_large and number == 1 else 1
         x = net.conv(f"stem/conv{suffix}", x, unit.convs[0], unit.inputs, stride)
         norm = layout.placing.norms.get((unit.convs[0], "after"))
-        if norm or layout.words[0] == "post" or unit is not stem[-1]:
+        if layout.words[0] == "pyramid" and unit is stem[-1]:  # Its blocks begin without an activation too.
+            x = net.norm(f"stem/norm{suffix}", x, norm)
+        elif norm or layout.words[0] == "post" or unit is not stem[-1]:
             x = net.act(f"stem/act{suffix}", net.norm(f"stem/norm{suffix}", x, norm))
     is_pooled = layout.transition == "pooled" and any(_is_transition(units, unit) for unit in units)
     if is_large:
@@ -219,16 +225,28 @@ def _stages(net: Draft, x: str, layout: _Layout, units: list[Unit]) -> str:
     """A stage begins where the width changes, or at a projection that would otherwise have no reason."""
     stage, number, entries = 0, 0, list[Unit]()
     has_spares = all(unit.projection for unit in units if unit.is_block)
+    firsts = _firsts_of_a_pyramid([unit for unit in units if unit.is_block])
     for unit in units:
         if not unit.is_block:
             entries.append(unit)
             continue
         shrinks = bool(stage and (unit.inputs != unit.outputs or (unit.projection and not has_spares)))
+        shrinks = unit in firsts if firsts else shrinks
         stage, number = (stage + 1, 0) if shrinks or entries or not stage else (stage, number + 1)
         path = f"stage{stage}/block{number}"
         x = _block(net, _plain(net, f"{path}/entry", x, entries, layout), path, unit, layout, 1 + shrinks)
         entries = []
     return _plain(net, "tail", x, entries, layout)
+
+
+def _firsts_of_a_pyramid(units: list[Unit]) -> list[Unit]:
+    """Where nearly every block widens the map, later stages begin with a module, or else with each third."""
+    if sum(unit.inputs < unit.outputs and not unit.projection for unit in units) < _PYRAMID:
+        return []
+    found = [
+        b for a, b in itertools.pairwise(units) if a.module and b.module and a.module[:-1] != b.module[:-1]
+    ]
+    return found if 0 < len(found) <= 3 else [units[len(units) * third // 3] for third in (1, 2)]
 
 
 def _plain(net: Draft, path: str, x: str, units: list[Unit], layout: _Layout) -> str:

@@ -119,6 +119,30 @@ def _with_pool(graph: Graph, value: str) -> Graph:
     return graph.with_nodes(graph.by_name["pool"].changed(maximum=value == "max"))
 
 
+def _head_steps(graph: Graph) -> list[tuple[Node, Node]]:
+    """Each norm and activation that stand together between two dense layers, in their order."""
+    pairs = (
+        (node, graph.by_name.get(node.name.replace("/act", "/norm"))) for node in _activations(True, graph)
+    )
+    return [
+        (a, b) for act, norm in pairs if norm for a, b in ((norm, act), (act, norm)) if b.inputs == (a.name,)
+    ]
+
+
+def _head_order(graph: Graph) -> str | None:
+    firsts = [first.layer for first, _ in _head_steps(graph)]
+    return ("norm_act" if isinstance(firsts[0], layers.BatchNorm) else "act_norm") if firsts else None
+
+
+def _with_head_order(graph: Graph, value: str) -> Graph:
+    for first, second in _head_steps(graph):
+        if isinstance(first.layer, layers.BatchNorm) != (value == "norm_act"):
+            graph = editing.inserted(
+                editing.without(graph, [first.name]), first.name, first.layer, second.name
+            )
+    return graph
+
+
 def _of_activations(phrase: str, in_head: bool) -> Choice:
     read, write = (functools.partial(function, in_head) for function in (_activation, _with_activation))
     return Choice(phrase, read, write, _USUAL_ACTIVATIONS, f"{'|'.join(ACTIVATIONS)}|leaky_relu:{_NUMBER}")  # type: ignore[arg-type]
@@ -142,7 +166,10 @@ CHOICES: Mapping[str, Choice] = {
     ),
     "strides": Choice("the stages' strides are {}", strides.of_stages, strides.with_stages, (), r"\d(-\d)*"),
     "stride": Choice(
-        "strides are placed as in {}", strides.position, strides.with_position, ("v1", "v1.5", "end")
+        "strides are placed as in {}",
+        strides.position,
+        strides.with_position,
+        ("v1", "v1.5", "second", "end"),
     ),
     "output_stride": Choice(
         "the output stride is {}", strides.output_stride, strides.with_output_stride, (), r"[1-9]\d{0,3}"
@@ -162,6 +189,9 @@ CHOICES: Mapping[str, Choice] = {
     ),
     "activation": _of_activations("the activation is {}", in_head=False),
     "head_activation": _of_activations("the head's activation is {}", in_head=True),
+    "head_order": Choice(
+        "the head's dense layers are followed by {}", _head_order, _with_head_order, ("norm_act", "act_norm")
+    ),
     "pool": Choice("the last pool takes the {}", _pool, _with_pool, _pools),
     "padding": _of_setting(
         "the padding is {}", layers.Conv | layers.MaxPool, "padding", str, ("symmetric", "same")

@@ -47,6 +47,11 @@ class Block:
         """Its first convolution that is larger than 1x1."""
         return next((c for c in self.convs if c.layer.settings()["kernel"] != 1), self.convs[0])
 
+    @property
+    def last_spatial(self) -> Node:
+        """Its last such."""
+        return next((c for c in self.convs[::-1] if c.layer.settings()["kernel"] != 1), self.convs[0])
+
     def of_shortcut(self, *kinds: type) -> list[Node]:
         """The shortcut's layers of these kinds."""
         return [node for node in self.shortcut if isinstance(node.layer, kinds)]

@@ -24,13 +24,21 @@ _SMOOTHERS = {"blur": layers.BlurPool(parent=None), "average": layers.AvgPool(pa
 
 
 def position(graph: Graph) -> str | None:
-    """As `Style.stride`. In basic blocks, "v1" is the same as "v1.5"."""
+    """As `Style.stride`. In basic blocks, "v1" is the same as "v1.5", and "second" is their other convolution."""
     block = next((own for own in parts.blocks(graph) if own.stride > 1), None)
     if block is None:
         return None
     if not block.path.endswith("/block0"):
         return "end"
-    return "v1.5" if stride_of(block.first_spatial) > 1 else "v1"
+    if stride_of(block.first_spatial) > 1:
+        return "v1.5"
+    return "second" if stride_of(block.last_spatial) > 1 else "v1"
+
+
+def _within_blocks(graph: Graph) -> str:
+    """The position that other changes of stride keep."""
+    found = position(graph)
+    return found if found in ("v1", "second") else "v1.5"
 
 
 def with_position(graph: Graph, value: str) -> Graph:
@@ -59,7 +67,7 @@ def with_stages(graph: Graph, value: str) -> Graph:
             f"The strides need a 1 or a 2 for each stage, as in {of_stages(graph)}, not '{value}'."
         )
     strides = [int(given[stages.index(b.stage)]) if b.path.endswith("/block0") else 1 for b in every]
-    return _with_strides(graph, strides, "v1" if position(graph) == "v1" else "v1.5")
+    return _with_strides(graph, strides, _within_blocks(graph))
 
 
 def _with_strides(graph: Graph, strides: list[int], where: str) -> Graph:
@@ -67,7 +75,7 @@ def _with_strides(graph: Graph, strides: list[int], where: str) -> Graph:
     for block, stride in zip(parts.blocks(graph), strides, strict=True):
         if stride == block.stride == 1:
             continue
-        strided = block.convs[0] if where == "v1" else block.first_spatial
+        strided = {"v1": block.convs[0], "second": block.last_spatial}.get(where, block.first_spatial)
         graph = graph.with_nodes(
             *(graph.by_name[c.name].changed(stride=stride if c is strided else 1) for c in block.convs)
         )
@@ -167,7 +175,7 @@ def with_output_stride(graph: Graph, value: str) -> Graph:
     every = parts.blocks(graph)
     rates = [max(_dilation(conv) for conv in block.convs) for block in every]
     if max(rates) > 1:
-        graph = _with_strides(graph, _undilated(every, rates), "v1" if position(graph) == "v1" else "v1.5")
+        graph = _with_strides(graph, _undilated(every, rates), _within_blocks(graph))
         inside = (graph.by_name[n.name] for b in every for n in (*b.convs, *b.of_shortcut(layers.Conv)))
         graph = graph.with_nodes(*(node.changed(dilation=1) for node in inside))
     graph = backbone.with_output_stride(graph, int(value))
