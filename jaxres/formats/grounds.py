@@ -94,8 +94,9 @@ def _of_names(
             yield Assumption(hint, text, "convention", ("--dialect",))
         elif not file.modules and (not answer or answer.misfit):
             yield Assumption(hint, text, "convention", wiring or ("--dialect",))
-    if answer and answer.misfit and not file.graph and not hints.wiring_values:
-        text = f"its statistics are stale: they do not fit the network from {answer.misfit} on"
+    if answer and answer.misfit and not file.graph:
+        cause = "the wiring that you gave is right, and " * bool(hints.wiring_values)
+        text = f"{cause}its statistics are stale: they do not fit the network from {answer.misfit} on"
         yield Assumption("dialect", text, "convention", wiring)
 
 
