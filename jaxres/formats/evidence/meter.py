@@ -89,6 +89,10 @@ class Weights:
             hashed.update(values.data)
         return hashed.digest()
 
+    def has_nan(self) -> bool:
+        """Whether one of those read so far has such a value."""
+        return any(np.isnan(values).any() for values in self._read.values())
+
     def of(self, network: Network, node: Node) -> dict[str, np.ndarray]:
         """A layer's, by leaf."""
         found = {}

@@ -127,6 +127,8 @@ def answer(question: Question) -> Answer | None:
     asked = [graphs, str(question.preprocessing), question.given, question.preferred, sorted(question.open)]
     described = json.dumps([*asked, question.is_named]).encode()
     key = hashlib.sha256(_method() + described + own.weights.digest(question.networks.values())).hexdigest()
+    if own.weights.has_nan():  # Training diverged, which is no fault of any wiring.
+        return None
     found = cache.kept(
         f"readings/{key[:32]}", lambda: json.dumps(vars(_Search(question, own).run())).encode()
     )

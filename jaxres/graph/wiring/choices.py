@@ -166,7 +166,7 @@ CHOICES: Mapping[str, Choice] = {
     ),
     "strides": Choice("the stages' strides are {}", strides.of_stages, strides.with_stages, (), r"\d(-\d)*"),
     "stride": Choice(
-        "strides are placed as in {}",
+        "the strides' position is {}",
         strides.position,
         strides.with_position,
         ("v1", "v1.5", "second", "end"),
