@@ -9,7 +9,7 @@ from jaxres import settings
 from jaxres.errors import JaxresError
 from jaxres.formats.common.assemble import Tensors
 from jaxres.formats.common.reading import TensorFile
-from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect, Translation, Variant
+from jaxres.formats.dialects.dialect import BLOCK, Conventions, Dialect, Variant
 from jaxres.formats.torch import plain_data
 from jaxres.layers.elementwise import ACTIVATIONS
 from jaxres.preprocessing import Preprocessing
@@ -154,15 +154,6 @@ def _v2_conventions(file: TensorFile, tensors: Tensors) -> Conventions:
     return _conventions(file, Preprocessing(mean=(127.5,) * 3, std=(127.5,) * 3), **options)
 
 
-class _Torchvision(Dialect):
-    def translate(self, file: TensorFile, prefix: str) -> Translation:
-        """A head in a Sequential, usually behind dropout, is still the head if it is the only layer with weights."""
-        names = (name.removeprefix(prefix) for name in file.entries if name.startswith(f"{prefix}fc."))
-        inside = {name.rpartition(".")[0] for name in names}
-        lone = dict.fromkeys(inside, "head") if len(inside) == 1 else {}
-        return Dialect.translate(dataclasses.replace(self, layers={**self.layers, **lone}), file, prefix)
-
-
 DEEP_STEM = Variant(
     when="conv1.6",
     layers={
@@ -188,7 +179,7 @@ CONV_POOL = Variant(
     options={"stem_pool": "conv"},
 )
 
-RESNET = _Torchvision(
+RESNET = Dialect(
     name="timm",
     anchor="layer1.0.conv1.weight",
     layers={
