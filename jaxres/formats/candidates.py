@@ -72,7 +72,10 @@ def _with_heads(file: TensorFile, network: Network) -> Networks:
         if any(layer.kind == "conv" and layer.size > 1 for layer in near):  # A decoder, or another network.
             break
         heads = [own for own in head.find(graph.shapes()[pool.name][-1], near) if own.is_whole(near)]
-        heads = [own for own in heads if is_dragged or set(own.chain[0].names.values()) == known]
+        if not is_dragged:  # A classifier after it narrows to its classes.
+            heads = [
+                h for h in heads if set(h.chain[0].names.values()) == known and h.last.outputs < graph.classes
+            ]
         if heads and not (known and [set(own.names.values()) for own in heads[0].chain] == [known]):
             return {f"head-{own.last}": _with_head(file, network, body, own) for own in heads[:3]}
     return {"": network}

@@ -20,6 +20,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "elu": jax.nn.elu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "silu": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "hard_swish": jax.nn.hard_swish,
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
 }

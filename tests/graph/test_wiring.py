@@ -60,7 +60,7 @@ def test_a_file_with_a_graph_takes_them_as_flags(tmp_path, capsys):
     ("hints", "message"),
     [
         ({"shortcut": "pad"}, "--shortcut pad does not fit this network. Give conv or pool_conv or max_conv"),
-        ({"activation": "mish"}, "--activation mish does not fit"),
+        ({"activation": "selu"}, "--activation selu does not fit"),
         ({"wiring": {"blockend": "sum"}}, "no choice 'blockend'.*block_end"),
         ({"wiring": "strides=1-2"}, "a 1 or a 2 for each stage, as in 1-2-2"),
         ({"wiring": "identity_input=activated"}, "does not apply to this network"),

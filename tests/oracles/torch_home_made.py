@@ -188,6 +188,8 @@ model = named()
 model.fc = nn.Sequential(nn.Linear(32, 12), nn.ReLU(), nn.Dropout(), nn.Linear(12, 5))
 write("mlp_head", model, weights)
 write("leaky", with_activation(named(), nn.LeakyReLU(0.1)), weights)
+write("mish", with_activation(named(), nn.Mish()), weights)
+write("hard_swish", with_activation(named(), nn.Hardswish()), weights)
 write("unknown", with_activation(named(), nn.Softplus(0.3)), weights)
 
 model = with_activation(named(), nn.LeakyReLU(0.17))
@@ -195,7 +197,7 @@ model.layer2[0].conv1.stride = model.layer2[0].downsample[0].stride = (1, 1)
 model.layer2[1].conv2.dilation = model.layer2[1].conv2.padding = (2, 2)
 model.bn1.eps, model.fc = 0.1, nn.Sequential(nn.Linear(32, 12), nn.Tanh(), nn.Linear(12, 5))
 write("whole", model, lambda own: {"epoch": 3, "model": own})
-write("whole_mish", with_activation(named(), nn.Mish()), lambda own: own)
+write("whole_selu", with_activation(named(), nn.SELU()), lambda own: own)
 
 model = named()
 config = "model = dict(backbone=dict(type='ResNet'))\nimg_norm_cfg = dict(mean=[1, 2, 3], std=[4, 5, 6], to_rgb=True)\n"

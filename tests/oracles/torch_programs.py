@@ -74,7 +74,7 @@ def labels():
 
 
 def unknown():
-    return nn.Sequential(*unit(3, 4), nn.Hardswish())
+    return nn.Sequential(*unit(3, 4), nn.SELU())
 
 
 def overwritten():

@@ -22,6 +22,8 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
     "gelu": lambda x: x * _sigmoid(x * (1.595769 + 0.0713548 * x * x)),
     "silu": lambda x: x * _sigmoid(x),
+    "mish": lambda x: x * np.tanh(np.log1p(np.exp(np.minimum(x, 20)))),
+    "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "sigmoid": _sigmoid,
     "tanh": np.tanh,
 }

@@ -58,6 +58,8 @@ _TRIED = {
         "leaky_relu:0.3",
         "silu",
         "gelu",
+        "mish",
+        "hard_swish",
         "elu",
         "tanh",
     ),

@@ -11,6 +11,7 @@ from jaxres.formats.onnx.call import Call, Feature, Rule, feature
 
 # ONNX had no GELU before opset 20. It is x * (1 + erf(x / sqrt(2))) / 2, with its factors in any order.
 _ERF, _GELU = "Erf", "1 + Erf"
+_SOFTPLUS, _MISH = "Softplus", "Tanh of Softplus"  # Likewise, Mish came with opset 18.
 
 
 def _activate(call: Call, x: Feature, kind: str, **settings: Any) -> Feature:
@@ -20,7 +21,14 @@ def _activate(call: Call, x: Feature, kind: str, **settings: Any) -> Feature:
 def _plain(call: Call) -> Feature:
     require(call.get("alpha", 1) == 1, "alpha is not 1")
     require(call.get("approximate", "none") == "none", "it is approximated")
-    return _activate(call, call.x, "silu" if call.kind == "Swish" else call.kind.lower())
+    return _activate(
+        call, call.x, {"Swish": "silu", "HardSwish": "hard_swish"}.get(call.kind, call.kind.lower())
+    )
+
+
+def _tanh(call: Call) -> Feature:
+    x = call.inputs[0]
+    return x.but(pending=_MISH) if isinstance(x, Feature) and x.pending == _SOFTPLUS else _plain(call)
 
 
 def _clip(call: Call) -> Feature:
@@ -83,6 +91,8 @@ def _gated(call: Call, x: Feature, gate: Feature) -> Feature | None:
     """The activation, if this product of a feature and a function of itself is one."""
     if x.pending or (x.axes, x.shape) != (gate.axes, gate.shape):
         return None
+    if gate.pending == _MISH and gate.node == x.node:
+        return _activate(call, x, "mish")
     if gate.pending == _GELU:
         (node, outer), (same, inner) = _unscaled(call, x.node), _unscaled(call, gate.node)
         if node == same:
@@ -121,7 +131,9 @@ def _softmax(call: Call) -> Feature:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Relu", "Elu", "Gelu", "Sigmoid", "Swish", "Tanh"), _plain),
+    **dict.fromkeys(("Relu", "Elu", "Gelu", "Sigmoid", "Swish", "HardSwish", "Mish"), _plain),
+    "Tanh": _tanh,
+    "Softplus": lambda call: call.x.but(pending=_SOFTPLUS),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _arithmetic),
     "LeakyRelu": lambda call: _activate(call, call.x, "leaky_relu", slope=decimal(call.get("alpha", 0.01))),
     "Clip": _clip,

@@ -126,6 +126,10 @@ def _activation(layer: layers.Activation, at: Site) -> str:
             return at.op("LeakyRelu", at.x, alpha=float(layer.slope))
         case "silu":
             return at.op("Mul", at.x, at.op("Sigmoid", at.x))
+        case "mish":
+            return at.op("Mul", at.x, at.op("Tanh", at.op("Softplus", at.x)))
+        case "hard_swish":
+            return at.op("HardSwish", at.x)
         case "gelu":
             share = at.op("Add", at.op("Erf", at.op("Div", at.x, math.sqrt(2))), 1.0)
             return at.op("Mul", at.op("Mul", at.x, share), 0.5)

@@ -271,6 +271,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "upsample_bilinear2d": _resize,
     **{name: _plain(name.title()) for name in ("relu", "sigmoid", "tanh", "erf", "neg", "sqrt")},
     "silu": _plain("Swish"),
+    "mish": _plain("Mish"),
+    "hardswish": _plain("HardSwish"),
     "elu": _elu,
     "gelu": lambda call, x, approximate="none": as_onnx(call, "Gelu", x, approximate=approximate),
     "leaky_relu": lambda call, x, negative_slope=0.01: as_onnx(call, "LeakyRelu", x, alpha=negative_slope),

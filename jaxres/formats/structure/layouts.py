@@ -186,7 +186,8 @@ def _network(file: TensorFile, layout: _Layout, assumed: dict[str, str]) -> Netw
     stem = list(itertools.takewhile(lambda unit: not unit.is_block, units))
     classes = layout.head.last.outputs if layout.head else 0
     is_large = stem[0].convs[0].size > 5 or (len(stem) == 3 and units[-1].outputs >= 512) or classes == 1000
-    epsilon = 1e-3 if file.format in ("keras", "tensorflow") else 1e-5
+    is_listed = "arr_0" in file.entries and not file.outputs_first  # As Keras's `get_weights` gives them.
+    epsilon = 1e-3 if file.format in ("keras", "tensorflow") or is_listed else 1e-5
     net = draft.of_bands(stem[0].inputs, epsilon, "symmetric" if is_torch else "same")
 
     x = IMAGE

@@ -18,8 +18,8 @@ Modules = Mapping[str, Module]
 SETTLED = ("stem_stride", "strides", "stride", "output_stride", "padding", "epsilon")
 """The choices that the modules of convolutions and norms leave no doubt about."""
 _ACTIVATIONS = {"ReLU": "relu", "ReLU6": "relu6", "LeakyReLU": "leaky_relu", "SiLU": "silu", "Swish": "silu"}
-_ACTIVATIONS |= {"GELU": "gelu", "ELU": "elu", "Tanh": "tanh"}
-_UNKNOWN = {"Mish", "Hardswish", "PReLU", "RReLU", "SELU", "CELU", "Softplus", "Hardtanh", "ConvTranspose2d"}
+_ACTIVATIONS |= {"GELU": "gelu", "ELU": "elu", "Tanh": "tanh", "Mish": "mish", "Hardswish": "hard_swish"}
+_UNKNOWN = {"PReLU", "RReLU", "SELU", "CELU", "Softplus", "Hardtanh", "ConvTranspose2d"}
 
 
 def stated(network: Network, modules: Modules) -> Network:

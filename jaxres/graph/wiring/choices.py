@@ -13,7 +13,17 @@ from jaxres.graph.graph import Graph, Node
 from jaxres.graph.wiring import parts, shortcuts, strides
 from jaxres.layers.elementwise import ACTIVATIONS
 
-_USUAL_ACTIVATIONS = ("relu", "leaky_relu:0.1", "leaky_relu:0.2", "leaky_relu:0.3", "silu", "gelu", "elu")
+_USUAL_ACTIVATIONS = (
+    "relu",
+    "leaky_relu:0.1",
+    "leaky_relu:0.2",
+    "leaky_relu:0.3",
+    "silu",
+    "gelu",
+    "mish",
+    "hard_swish",
+    "elu",
+)
 _NUMBER = r"\d*\.?\d+(e-?\d+)?"
 FLAGS = settings.WIRING_FLAGS
 

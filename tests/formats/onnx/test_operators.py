@@ -121,7 +121,7 @@ GRAPHS = {
     ),
 }
 REFUSED = {
-    "z = HardSwish(a)": r"unknown operator HardSwish \(in z\)",
+    "z = Selu(a)": r"unknown operator Selu \(in z\)",
     "z = com.example.Relu(a)": r"unknown operator com\.example\.Relu",
     "b = LRN<size=3>(a) z = ConvTranspose(b, w_4_4_1_1)": r"LRN \(in b\), ConvTranspose",
     "z = Sqrt(a)": r"z \(Sqrt\).*no such layer",
@@ -297,7 +297,7 @@ def test_the_assumed_input_is_not_normalised_twice(load, capsys, start, kind, me
 def test_a_free_size_is_assumed_aloud_unless_it_is_given(load, capsys):
     body = "z = Conv<strides=[2,2]>(x, w_4_3_3_3)" + HEAD
     assert load(body, shape="N,C,H,W").preprocessing.size == (224, 224)
-    assert "224x224 (convention; override: --size)" in capsys.readouterr().err
+    assert "224x224 (override: --size)" in capsys.readouterr().err
     assert load(body, {"size": (20, 30)}, shape="N,C,H,W").preprocessing.size == (20, 30)
     assert "its images are" not in capsys.readouterr().err
 

@@ -15,7 +15,7 @@ from jaxres.formats.pt2 import rules
 
 pytestmark = pytest.mark.xdist_group("pt2")
 QUICK = ["cifar:core", "assorted:plain", "fastai:training", "binary:plain"]
-REFUSED = {"unknown:plain": "unknown operator aten.hardswish", "overwritten:plain": "a write into a view"}
+REFUSED = {"unknown:plain": "unknown operator aten.selu", "overwritten:plain": "a write into a view"}
 SLOW = [
     "resnetblur18:plain",
     *("gated:plain", "binary:free", "labels:plain"),

@@ -54,7 +54,9 @@ def test_many_random_resnets_give_their_logits_or_are_refused(oracle, tmp_path):
     assert refused <= 0.15 * SLOW
 
 
-@pytest.mark.parametrize("name", ["children", "fastai", "mlp_head", "leaky", "whole", "openmmlab"])
+@pytest.mark.parametrize(
+    "name", ["children", "fastai", "mlp_head", "leaky", "mish", "hard_swish", "whole", "openmmlab"]
+)
 def test_a_changed_resnet_gives_its_logits_with_its_head(written, name):
     assert_same(jaxres.load(written / f"{name}.pth"), written / f"{name}.pth")
 
@@ -79,7 +81,8 @@ def test_other_frameworks_ways_of_storing_the_same_tensors(written, tmp_path, fo
         named = dict(map(as_haiku, last.items())) if form == "haiku" else {}
         with path.open("wb") as file:
             np.savez(file, *(() if named else last.values()), **named)
-    assert_same(jaxres.load(path), written / "children.pth")
+    wiring = {"epsilon": 1e-5} if form == "numbered" else None  # A list is taken for Keras's.
+    assert_same(jaxres.load(path, wiring=wiring), written / "children.pth")
 
 
 def as_flax(item):
@@ -137,8 +140,8 @@ def test_a_wiring_that_fits_nothing_is_refused_at_its_layer_unless_the_user_insi
     with pytest.raises(jaxres.JaxresError, match=r"from layer1\.0\.bn1 on.*--dialect timm"):
         jaxres.load(written / "unknown.pth")
     assert jaxres.load(written / "unknown.pth", dialect="timm").num_classes == 5
-    with pytest.raises(jaxres.JaxresError, match="it has a Mish"):
-        jaxres.load(written / "whole_mish.pth")
+    with pytest.raises(jaxres.JaxresError, match="it has a SELU"):
+        jaxres.load(written / "whole_selu.pth")
 
 
 def test_a_reading_is_kept_by_content_and_stored_with_the_model(written, tmp_path, monkeypatch, capsys):
