@@ -48,6 +48,9 @@ _OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
 """Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
 _RIVALS = {SIZE, "strides", "stem_stride", "shrink", "padding"}
 """Each can do part of another's work, so each is also tried in place of the others."""
+_NOT_ON_LARGE = {"strides", "stem_stride", "leaky_relu:0.01", "unstrided"}
+_NOT_ON_LARGE_DIALECTS = _NOT_ON_LARGE | {"padding", "pool_conv", "clouds", "noise"}
+"""Choices and values that gain too little on large images to be chosen, and cost most of the time there."""
 _OF_EDGES = {"padding", "stride", "shrink"}
 _TRIED = {
     "activation": (
@@ -264,6 +267,9 @@ class _Search:
                 others.remove("2x2")
             if name == "stem_pool" and choices.CHOICES["padding"].read(base) == "same":
                 others = [own.replace("symmetric", "same") for own in others]
+        if min(question.size(self._values)) > _SIDES[1]:
+            idle = _NOT_ON_LARGE_DIALECTS if question.is_named else _NOT_ON_LARGE
+            others = [own for own in others if not {name, own} & idle]
         for value in others:
             if value not in (usual, self._values.get(name)):
                 yield rest | {name: value}
