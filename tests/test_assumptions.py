@@ -31,7 +31,7 @@ def hints(model):
 
 
 def test_a_converted_file_shows_what_its_reading_rested_on_and_opens_in_silence(real_data, tmp_path, capsys):
-    file = real_data / "checkpoints/tf-v2/model.ckpt-27524"
+    file = real_data / "wild/wide-shortcut.pth"
     before = command(capsys, "inspect", file)[0]["assumptions"]
     assert "Assuming" in command(capsys, "convert", file, tmp_path / "model")[1]
     facts, said = command(capsys, "inspect", tmp_path / "model")
@@ -39,8 +39,9 @@ def test_a_converted_file_shows_what_its_reading_rested_on_and_opens_in_silence(
         own | {"override": 0} for own in before
     ]
     offered = {flag for own in facts["assumptions"] for flag in own["override"]}
-    assert "--mean" in offered and offered <= {*SCALING, "--classes"}
-    assert {flag for own in before for flag in own["override"]} - offered
+    assert {"--mean", "--activation", "--wiring padding=VALUE"} <= offered
+    (dropped,) = {flag for own in before for flag in own["override"]} - offered
+    assert dropped.startswith("--wiring layout=")
     assert doubts(jaxres.load(tmp_path / "model").assumptions) >= {"mean", "std"}
     assert said + capsys.readouterr().err == ""
 
