@@ -46,7 +46,7 @@ _FOR_A_DIALECT, _FOR_A_PREFERENCE = 1.5, 3.0
 _CLOSE_CALLS = {"leaky_relu:0.01": 2.5}
 _OF_SCALE = {SIZE, "strides", "stem_stride", "padding"}
 """Drawn images show no objects, so deep norms see too little variance in them, and larger maps would seem better."""
-_RIVALS = {SIZE, "strides", "stem_stride", "shrink", "padding"}
+_RIVALS = {SIZE, "stride", "strides", "stem_stride", "shrink", "padding"}
 """Each can do part of another's work, so each is also tried in place of the others."""
 _NOT_ON_LARGE = {"strides", "stem_stride", "leaky_relu:0.01", "unstrided"}
 _NOT_ON_LARGE_DIALECTS = _NOT_ON_LARGE | {"padding", "pool_conv", "clouds", "noise"}
