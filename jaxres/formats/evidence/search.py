@@ -53,19 +53,6 @@ _NOT_ON_LARGE_DIALECTS = _NOT_ON_LARGE | {"padding", "pool_conv", "clouds", "noi
 """Choices and values that gain too little on large images to be chosen, and cost most of the time there."""
 _OF_EDGES = {"padding", "stride", "shrink"}
 _TRIED = {
-    "activation": (
-        "relu",
-        "leaky_relu:0.01",
-        "leaky_relu:0.1",
-        "leaky_relu:0.2",
-        "leaky_relu:0.3",
-        "silu",
-        "gelu",
-        "mish",
-        "hard_swish",
-        "elu",
-        "tanh",
-    ),
     "stem_pool": ("none", "symmetric", "2x2", "unstrided"),
     "stride": ("v1.5", "v1", "second"),
 }

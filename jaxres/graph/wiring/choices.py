@@ -15,6 +15,7 @@ from jaxres.layers.elementwise import ACTIVATIONS
 
 _USUAL_ACTIVATIONS = (
     "relu",
+    "leaky_relu:0.01",
     "leaky_relu:0.1",
     "leaky_relu:0.2",
     "leaky_relu:0.3",
@@ -23,6 +24,7 @@ _USUAL_ACTIVATIONS = (
     "mish",
     "hard_swish",
     "elu",
+    "tanh",
 )
 _NUMBER = r"\d*\.?\d+(e-?\d+)?"
 FLAGS = settings.WIRING_FLAGS
